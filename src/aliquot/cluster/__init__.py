@@ -1,0 +1,1 @@
+"""Objects in, decisions and explanations out: what `plan` and the scheduler share."""

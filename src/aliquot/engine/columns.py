@@ -1,0 +1,162 @@
+"""Capacity and free room of every node and card, as NumPy columns with one row per node.
+
+Every write stamps its row with a clock, so that whatever is derived from the columns can be brought up to date
+for the changed rows alone.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aliquot.model.cards import MILLION, Load, Mode
+from aliquot.model.nodes import Node
+from aliquot.model.pods import natural
+
+Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+_MOST = 1 << 62
+
+
+class Cards(NamedTuple):
+    """Figures of some cards, as arrays of one shape. A position with no card is all zeros."""
+
+    size_mib: Ints
+    size_cores: Ints
+    size_slots: Ints
+    free_mib: Ints
+    free_cores: Ints
+    free_slots: Ints
+    numa: Ints
+    kind: Ints  # index into Columns.kinds; 0 for a card that takes no pod
+
+    def free_share(self) -> Ints:
+        """Millionths of each card that can still be given: the lesser of its memory and its compute."""
+        memory = np.where(self.size_mib > 0, self.free_mib * MILLION // np.maximum(self.size_mib, 1), MILLION)
+        cores = np.where(self.size_cores > 0, self.free_cores * MILLION // np.maximum(self.size_cores, 1), MILLION)
+        share: Ints = np.maximum(np.minimum(memory, cores), 0) * ((self.free_slots > 0) & (self.kind > 0))
+        return share
+
+
+class CardKind(NamedTuple):
+    model: str
+    memory_mib: int
+
+
+class Columns:
+    def __init__(self) -> None:
+        self.clock = 0
+        self.layout = 0  # changes when the arrays are resized, which voids everything derived from them
+        self.nodes: list[Node | None] = []
+        self.kinds: dict[CardKind | None, int] = {None: 0}
+        self.changed_at: Ints = np.zeros(0, np.int64)
+        self.described_at: Ints = np.zeros(0, np.int64)  # when the node itself changed, not what runs on it
+        self.service: Ints = np.zeros(0, np.int64)
+        self._cards: Ints = np.zeros((len(Cards._fields), 0, 1), np.int64)
+        self._free: dict[str, Ints] = {}
+        self._spare_rows: list[int] = []
+        self._name_rank: Ints | None = None
+
+    @property
+    def height(self) -> int:
+        return len(self.nodes)
+
+    @property
+    def width(self) -> int:
+        return int(self._cards.shape[2])
+
+    def node(self, row: int) -> Node:
+        node = self.nodes[row]
+        assert node is not None
+        return node
+
+    def rows(self) -> Ints:
+        """The rows that hold a node, in order of name."""
+        order = np.argsort(self.name_rank())
+        return order[: self.height - len(self._spare_rows)]
+
+    def cards(self, rows: Ints) -> Cards:
+        return Cards(*self._cards[:, rows])
+
+    def cards_at(self, rows: Ints, positions: Ints) -> Cards:
+        return Cards(*self._cards[:, rows, positions])
+
+    def free(self, resource: str) -> Ints:
+        column = self._free.get(resource)
+        return np.zeros(self.height, np.int64) if column is None else column
+
+    def name_rank(self) -> Ints:
+        """Breaks ties. Row numbers cannot: they depend on the order in which nodes arrived."""
+        if self._name_rank is None:
+            keys = [(0, natural(node.name)) if node else (1, ("", "")) for node in self.nodes]
+            self._name_rank = np.argsort(sorted(range(self.height), key=keys.__getitem__))
+        return self._name_rank
+
+    def claim_row(self) -> int:
+        if not self._spare_rows:
+            self._resize(self.height + max(8, self.height // 4), self.width)
+        self._name_rank = None
+        return self._spare_rows.pop()
+
+    def release_row(self, row: int) -> None:
+        self._clear(row)
+        self._spare_rows.append(row)
+        self._name_rank = None
+
+    def describe(self, row: int, node: Node) -> None:
+        """Write what the node offers. `account` must follow."""
+        if len(node.cards) > self.width:
+            self._resize(self.height, len(node.cards))
+        self._clear(row)
+        self.nodes[row] = node
+        self.service[row] = node.service
+        for position, card in enumerate(node.cards):
+            in_service = card.healthy and not card.cordoned and card.mode is not Mode.MIG
+            kind = self.kinds.setdefault(CardKind(card.model, card.memory_mib), len(self.kinds)) if in_service else 0
+            self._cards[:, row, position] = (card.memory_mib, card.cores, card.slots, 0, 0, 0, card.numa, kind)
+        for resource in node.allocatable.keys() - self._free.keys():
+            self._free[resource] = np.zeros(self.height, np.int64)
+
+    def account(self, row: int, requested: Mapping[str, int], loads: Sequence[Load]) -> None:
+        """Write what is left on the node, given what its pods take."""
+        for resource, amount in self.node(row).allocatable.items():
+            self._free[resource][row] = max(amount - requested.get(resource, 0), -_MOST)
+        if loads:
+            count = len(loads)
+            self._cards[3:6, row, :count] = self._cards[0:3, row, :count] - np.array(loads).T
+        self.clock += 1
+        self.changed_at[row] = self.clock
+
+    def _clear(self, row: int) -> None:
+        self.nodes[row] = None
+        self._cards[:, row] = 0
+        for column in self._free.values():
+            column[row] = 0
+        self.clock += 1
+        self.changed_at[row] = self.described_at[row] = self.clock
+
+    def _resize(self, height: int, width: int) -> None:
+        added = height - self.height
+        self._cards = np.pad(self._cards, ((0, 0), (0, added), (0, width - self.width)))
+        self._free = {resource: np.pad(column, (0, added)) for resource, column in self._free.items()}
+        self.changed_at = np.pad(self.changed_at, (0, added))
+        self.described_at = np.pad(self.described_at, (0, added))
+        self.service = np.pad(self.service, (0, added))
+        self._spare_rows.extend(reversed(range(self.height, height)))
+        self.nodes.extend([None] * added)
+        self.layout += 1
+
+
+class Cursor:
+    """Remembers how much of the columns' history one derived table has seen."""
+
+    def __init__(self) -> None:
+        self._seen = 0
+
+    def advance(self, columns: Columns, stamps: Ints) -> Ints:
+        """The rows stamped since the last call."""
+        rows = (stamps > self._seen).nonzero()[0]
+        self._seen = columns.clock
+        return rows

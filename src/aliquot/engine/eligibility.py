@@ -1,0 +1,87 @@
+"""Which nodes and cards a pod accepts, whatever runs on them. Each answer is kept until its node changes."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aliquot.engine.columns import Columns, Cursor, Ints, Mask
+from aliquot.engine.recent import Recent
+from aliquot.model.cards import WHOLE_CARD, Card
+from aliquot.model.filters import CardFilter, NodeFilter, Taint, selects
+from aliquot.model.nodes import Node, Service
+from aliquot.model.pods import Shape
+from aliquot.model.refusals import Reason
+
+_NOT_READY = Taint("node.kubernetes.io/not-ready")
+_CORDONED = Taint("node.kubernetes.io/unschedulable")
+
+# What the pod asks for comes before what is wrong with the node, so that a refusal speaks of nodes it wants.
+NODE_RULES: dict[Reason, Callable[[NodeFilter, Node], bool]] = {
+    Reason.NODE_SELECTOR: lambda wish, node: selects(wish.selector, node.labels),
+    Reason.NODE_AFFINITY: lambda wish, node: (
+        wish.affinity is None or any(term.matches(node.name, node.labels) for term in wish.affinity)
+    ),
+    Reason.NODE_NOT_READY: lambda wish, node: node.ready or wish.tolerates(_NOT_READY),
+    Reason.NODE_CORDONED: lambda wish, node: not node.cordoned or wish.tolerates(_CORDONED),
+    Reason.TAINT: lambda wish, node: all(map(wish.tolerates, node.taints)),
+}
+
+CARD_RULES: dict[Reason, Callable[[CardFilter, Card], bool]] = {
+    Reason.GPU_MODEL: lambda wish, card: wish.models.allows(card.model),
+    Reason.GPU_UUID: lambda wish, card: wish.allows_uuid(card.uuid),
+    Reason.GPU_MODE: lambda wish, card: card.mode in wish.modes,
+    Reason.GPU_UNHEALTHY: lambda _, card: card.healthy,
+    Reason.GPU_CORDONED: lambda _, card: not card.cordoned,
+}
+
+# Bit i is set where rule i refuses. ABSENT marks a row with no node, or a position with no card.
+Faults = NDArray[np.uint8]
+ABSENT = 0x80
+
+
+class _Table:
+    def __init__(self, *shape: int) -> None:
+        self.cursor = Cursor()
+        self.faults: Faults = np.full(shape, ABSENT, np.uint8)
+
+
+class Eligibility:
+    def __init__(self, columns: Columns) -> None:
+        self._columns = columns
+        self._nodes: Recent[NodeFilter, _Table] = Recent(columns, lambda _: _Table(columns.height), 1024)
+        self._cards: Recent[CardFilter, _Table] = Recent(columns, lambda _: _Table(columns.height, columns.width), 256)
+
+    def node_faults(self, wish: NodeFilter) -> Faults:
+        table = self._nodes[wish]
+        for row in table.cursor.advance(self._columns, self._columns.described_at).tolist():
+            node = self._columns.nodes[row]
+            table.faults[row] = (
+                sum(1 << bit for bit, rule in enumerate(NODE_RULES.values()) if not rule(wish, node))
+                if node
+                else ABSENT
+            )
+        return table.faults
+
+    def card_faults(self, wish: CardFilter) -> Faults:
+        table = self._cards[wish]
+        for row in table.cursor.advance(self._columns, self._columns.described_at).tolist():
+            node = self._columns.nodes[row]
+            cards = node.cards if node else ()
+            table.faults[row] = [
+                sum(1 << bit for bit, rule in enumerate(CARD_RULES.values()) if not rule(wish, card)) for card in cards
+            ] + [ABSENT] * (self._columns.width - len(cards))
+        return table.faults
+
+    def served(self, shape: Shape, rows: Ints) -> Mask:
+        """Where the node's device plugin can honour what the shape asks for."""
+        return self._columns.service[rows] >= _service_needed(shape)
+
+
+def _service_needed(shape: Shape) -> Service:
+    if not shape.asks:
+        return Service.NONE
+    picks_cards = shape.cards.names_cards or (shape.same_numa and shape.most_cards > 1)
+    if picks_cards or any(ask.share != WHOLE_CARD for ask in shape.asks):
+        return Service.SLICES
+    return Service.WHOLE_CARDS

@@ -1,0 +1,144 @@
+"""Works out which card of a node each hold is on.
+
+Most holds name their card. A pod placed by another scheduler often does not, and is assumed to be where it fits.
+The answer depends only on the node and the set of its pods, never on the order in which they arrived.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from aliquot.model.cards import Card, Hold, Load, Share, Span, peak_load
+from aliquot.model.pods import Pod
+
+_STEPS = 2000
+
+Loads = dict[int, Load]  # by the card's position on the node
+_Shares = list[tuple[Span, Share]]
+_Bundle = dict[str, _Shares]  # holds that are on one card, by pod UID
+
+
+def named_loads(cards: Sequence[Card], pod: Pod) -> Loads | None:
+    """What the pod takes from each card, or None unless every hold names a card of this node."""
+    by_card: dict[int, _Shares] = defaultdict(list)
+    for hold in pod.holds:
+        position = _position(cards, hold)
+        if position is None or hold.group is not None:
+            return None
+        by_card[position].append((hold.span, hold.share))
+    return {position: peak_load(cards[position], shares) for position, shares in by_card.items()}
+
+
+def settle(cards: Sequence[Card], pods: Iterable[Pod]) -> dict[str, Loads]:
+    """What each pod takes from each card, by pod UID."""
+    pods = sorted(pods, key=lambda pod: pod.uid)
+    if not cards:
+        return {pod.uid: {} for pod in pods}
+    on_card, unnamed = _bundles(cards, pods)
+    used = [_load(card, bundle) for card, bundle in zip(cards, on_card, strict=True)]
+    for bundle, position in zip(unnamed, _Guess(cards, used, unnamed).positions(), strict=True):
+        for uid, shares in bundle.items():
+            on_card[position].setdefault(uid, []).extend(shares)
+    loads: dict[str, Loads] = {pod.uid: {} for pod in pods}
+    for position, bundle in enumerate(on_card):
+        for uid, shares in bundle.items():
+            loads[uid][position] = peak_load(cards[position], shares)
+    return loads
+
+
+def _position(cards: Sequence[Card], hold: Hold) -> int | None:
+    for position, card in enumerate(cards):
+        if card.uuid == hold.uuid if hold.uuid is not None else card.index == hold.index:
+            return position
+    return None
+
+
+def _bundles(cards: Sequence[Card], pods: list[Pod]) -> tuple[list[_Bundle], list[_Bundle]]:
+    """The holds on each card that is named, and the bundles whose card is not, largest first."""
+    group_cards = {
+        hold.group: position
+        for pod in pods
+        for hold in pod.holds
+        if hold.group is not None and (position := _position(cards, hold)) is not None
+    }
+    on_card: list[_Bundle] = [{} for _ in cards]
+    unnamed: dict[object, _Bundle] = defaultdict(dict)
+    for pod in pods:
+        for hold, own_key in _numbered(pod):
+            position = _position(cards, hold) if hold.group is None else group_cards.get(hold.group)
+            bundle = unnamed[hold.group or hold.uuid or own_key] if position is None else on_card[position]
+            bundle.setdefault(pod.uid, []).append((hold.span, hold.share))
+    return on_card, sorted(unnamed.values(), key=lambda bundle: _load(cards[0], bundle), reverse=True)
+
+
+def _numbered(pod: Pod) -> Iterator[tuple[Hold, tuple[str, int]]]:
+    """Number a pod's cards as the kubelet hands them out: an init container's are reused by what starts later."""
+    lasting = 0
+    transient: Counter[Span] = Counter()
+    for hold in sorted(pod.holds, key=lambda hold: hold.span):
+        if hold.span.transient:
+            yield hold, (pod.uid, lasting + transient[hold.span])
+            transient[hold.span] += 1
+        else:
+            yield hold, (pod.uid, lasting)
+            lasting += 1
+
+
+def _load(card: Card, bundle: _Bundle) -> Load:
+    total = Load()
+    for shares in bundle.values():
+        total = total.plus(peak_load(card, shares))
+    return total
+
+
+class _Guess:
+    """Finds cards for the unnamed bundles without overfilling any, or failing that, overfilling the emptiest."""
+
+    def __init__(self, cards: Sequence[Card], used: list[Load], bundles: list[_Bundle]) -> None:
+        self._cards = cards
+        self._used = used
+        self._bundles = bundles
+        self._chosen: list[int] = []
+
+    def positions(self) -> list[int]:
+        untried: list[list[int]] = []
+        for _ in range(_STEPS + len(self._bundles)):
+            if len(self._chosen) == len(self._bundles):
+                return self._chosen
+            if len(untried) == len(self._chosen):
+                untried.append(self._fitting())
+            if untried[-1]:
+                self._push(untried[-1].pop(0))
+            elif self._chosen:
+                untried.pop()
+                self._pop()
+            else:
+                break
+        while self._chosen:
+            self._pop()
+        for _ in self._bundles:
+            emptiest = min(range(len(self._cards)), key=lambda at: (-self._room(at), self._used[at].slots))
+            self._push(next(iter(self._fitting()), emptiest))
+        return self._chosen
+
+    def _fitting(self) -> list[int]:
+        """Cards with room for the next bundle, one of each sort, likeliest first."""
+        bundle = self._bundles[len(self._chosen)]
+        beside = {at for at, other in zip(self._chosen, self._bundles, strict=False) if other.keys() & bundle.keys()}
+        sorts: dict[object, int] = {}
+        for at, card in enumerate(self._cards):
+            after = self._used[at].plus(_load(card, bundle))
+            if after.memory_mib <= card.memory_mib and after.cores <= card.cores and after.slots <= card.slots:
+                sorts.setdefault((card.memory_mib, card.healthy, self._used[at], at in beside), at)
+        # A pod's cards are distinct where they can be. Assuming a healthy card errs on the side of less room.
+        return sorted(sorts.values(), key=lambda at: (at in beside, not self._cards[at].healthy, self._room(at)))
+
+    def _room(self, at: int) -> int:
+        return self._cards[at].memory_mib - self._used[at].memory_mib
+
+    def _push(self, at: int) -> None:
+        self._used[at] = self._used[at].plus(_load(self._cards[at], self._bundles[len(self._chosen)]))
+        self._chosen.append(at)
+
+    def _pop(self) -> None:
+        at = self._chosen.pop()
+        self._used[at] = self._used[at].plus(_load(self._cards[at], self._bundles[len(self._chosen)]), -1)

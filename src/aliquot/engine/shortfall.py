@@ -1,0 +1,188 @@
+"""Says why a shape fits nowhere.
+
+The rules strike out nodes one after another. The rule that strikes out the last of them is the reason, and its
+figures are those of the node that came closest.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+from msgspec import structs
+
+from aliquot.engine import fit
+from aliquot.engine.columns import Columns, Ints, Mask
+from aliquot.engine.eligibility import ABSENT, CARD_RULES, NODE_RULES
+from aliquot.engine.placer import Placer
+from aliquot.model.cards import peak
+from aliquot.model.nodes import CPU, MEMORY, PODS, Node
+from aliquot.model.pods import Shape
+from aliquot.model.refusals import Reason, Refusal
+
+_RESOURCE_REASONS = {CPU: Reason.CPU, MEMORY: Reason.MEMORY, PODS: Reason.POD_COUNT}
+_LEAST = np.iinfo(np.int64).min
+
+
+def shortfall(columns: Columns, placer: Placer, shape: Shape, allowed: Mask | None) -> Refusal | None:
+    """None if the shape fits somewhere."""
+    if not len(columns.rows()):
+        return Refusal(Reason.NO_NODES)
+    sieve = _Sieve(columns, placer, shape, allowed)
+    earlier: Counter[Reason] = Counter()
+    for passes, refusal in sieve.rules():
+        struck = int((sieve.left & ~passes).sum())
+        if struck == sieve.left.sum():
+            earlier.pop(refusal.reason, None)
+            return structs.replace(refusal, nodes=struck, earlier=tuple((+earlier).items()))
+        earlier[refusal.reason] += struck
+        sieve.left &= passes
+    return None
+
+
+_Rules = Iterator[tuple[Mask, Refusal]]
+
+
+class _Sieve:
+    """Each rule yields the nodes that pass it, and the refusal to give if none of those still `left` does."""
+
+    def __init__(self, columns: Columns, placer: Placer, shape: Shape, allowed: Mask | None) -> None:
+        self._columns = columns
+        self._placer = placer
+        self._shape = shape
+        self._allowed = allowed
+        self._rows = columns.rows()
+        self._cards = columns.cards(self._rows)
+        self._card_faults = placer.eligibility.card_faults(shape.cards)[self._rows]
+        self.left: Mask = np.ones(len(self._rows), np.bool_)
+
+    def rules(self) -> _Rules:
+        if self._shape.asks:
+            # Nodes that could never serve come first, so that the reason is not about a node with no card.
+            yield from self._card_count()
+        yield from self._node_rules()
+        if self._shape.asks:
+            yield from self._card_rules()
+            for index in range(len(self._shape.asks)):
+                yield from self._room(index)
+            yield from self._together()
+        yield from self._resources()
+        if self._allowed is not None:
+            yield self._allowed[self._rows], Refusal(Reason.ANTI_AFFINITY, eviction_could_help=True)
+
+    def _closest(self, merit: Ints | Mask) -> tuple[int, Node]:
+        at = int(np.where(self.left, merit, _LEAST).argmax())
+        return at, self._columns.node(self._rows[at])
+
+    def _card_count(self) -> _Rules:
+        found = (self._card_faults != ABSENT).sum(axis=1)
+        unreadable = np.array([not node.cards and bool(node.service_note) for node in map(self._columns.node, self._rows)])
+        if found.max() > 0 or not unreadable.any():
+            yield self._enough_cards(Reason.GPU_COUNT, found)
+        else:
+            _, node = self._closest(unreadable)
+            yield found > 0, Refusal(Reason.GPU_PLUGIN, node.service_note, node=node.name)
+
+    def _enough_cards(self, reason: Reason, found: Ints) -> tuple[Mask, Refusal]:
+        at, node = self._closest(found)
+        wanted = self._shape.most_cards
+        ask = next(index for index, ask in enumerate(self._shape.asks) if ask.count == wanted)
+        models = ", ".join(sorted({card.model or "unknown" for card in node.cards}))
+        return found >= wanted, Refusal(reason, models, wanted, node=node.name, ask=ask, cards_found=int(found[at]))
+
+    def _node_rules(self) -> _Rules:
+        wish = self._shape.nodes
+        faults = self._placer.eligibility.node_faults(wish)[self._rows]
+        for bit, reason in enumerate(NODE_RULES):
+            _, node = self._closest(self.left)
+            taint = next((str(taint) for taint in node.taints if not wish.tolerates(taint)), "")
+            yield faults & (1 << bit) == 0, Refusal(reason, taint if reason is Reason.TAINT else "", node=node.name)
+
+    def _card_rules(self) -> _Rules:
+        passing = self._card_faults != ABSENT
+        for bit, reason in enumerate(CARD_RULES):
+            passing &= self._card_faults & (1 << bit) == 0
+            yield self._enough_cards(reason, passing.sum(axis=1))
+        _, node = self._closest(self._columns.service[self._rows])
+        served = self._placer.eligibility.served(self._shape, self._rows)
+        yield served, Refusal(Reason.GPU_PLUGIN, node.service_note, node=node.name)
+
+    def _room(self, index: int) -> _Rules:
+        ask, cards = self._shape.asks[index], self._cards
+        eligible = passing = self._card_faults == 0
+        _, memory_mib, alone = fit.room(ask.share, self._shape.unshared, cards, eligible)
+        one = np.ones_like(memory_mib)
+        figures = {
+            Reason.GPU_SIZE_UNKNOWN: (one, cards.size_mib, cards.size_mib),
+            Reason.GPU_MEMORY: (memory_mib, cards.free_mib, cards.size_mib),
+            Reason.GPU_CORES: (one * ask.share.cores, cards.free_cores, cards.size_cores),
+            Reason.GPU_SLOTS: (cards.size_slots, cards.free_slots, cards.size_slots),
+            Reason.GPU_EXCLUSIVE: (cards.size_slots, cards.free_slots, cards.size_slots),
+        }
+        for reason, passes in fit.rules(ask.share, cards, memory_mib, alone):
+            wanted, free, size = figures[reason]
+            # The card that decides is the one that would have been the last of the ask's `count`.
+            margin = np.where(passing, free - wanted, _LEAST)
+            deciding = np.argsort(margin, axis=1, kind="stable")[:, -ask.count]
+            at, node = self._closest(margin[np.arange(len(margin)), deciding])
+            card = at, deciding[at]
+            passing = passing & passes
+            big_enough = ((eligible & (size >= wanted)).sum(axis=1) >= ask.count)[self.left].any()
+            yield (
+                passing.sum(axis=1) >= ask.count,
+                Refusal(
+                    reason,
+                    wanted=int(wanted[card]),
+                    available=max(int(free[card]), 0),
+                    largest=None if big_enough else int((size * eligible)[self.left].max()),
+                    node=node.name,
+                    ask=index,
+                    cards_found=int(passing[at].sum()),
+                    eviction_could_help=bool(big_enough),
+                ),
+            )
+        if self._shape.same_numa:
+            found = fit.most_on_one_numa_node(passing, cards.numa)
+            idle = fit.most_on_one_numa_node(eligible, cards.numa)[self.left].max()
+            at, node = self._closest(found)
+            refusal = Refusal(Reason.GPU_NUMA, node=node.name, ask=index, cards_found=int(found[at]))
+            yield found >= ask.count, structs.replace(refusal, eviction_could_help=bool(idle >= ask.count))
+
+    def _together(self) -> _Rules:
+        if len(self._shape.asks) < 2:
+            return
+        ways = self._placer.ways(self._shape, self._rows[self.left])
+        eligible = self._card_faults == 0
+        free = (np.maximum(self._cards.free_mib, 0) * eligible).sum(axis=1)
+        at, node = self._closest(free)
+        size = int(self._cards.size_mib[at][eligible[at]].min())
+        yield (
+            np.isin(self._rows, ways.rows),
+            Refusal(
+                Reason.SEARCH_LIMIT if ways.gave_up else Reason.GPU_TOGETHER,
+                wanted=peak((ask.span, ask.count * ask.share.memory_on(size)) for ask in self._shape.asks),
+                available=int(free[at]),
+                node=node.name,
+                cards_found=int(eligible[at].sum()),
+                eviction_could_help=True,
+            ),
+        )
+
+    def _resources(self) -> _Rules:
+        for resource, wanted in self._shape.resources:
+            free = self._columns.free(resource)[self._rows]
+            at, node = self._closest(free)
+            largest = wanted
+            if free[at] < wanted:
+                largest = max(self._columns.node(row).allocatable.get(resource, 0) for row in self._rows[self.left])
+            yield (
+                free >= wanted,
+                Refusal(
+                    _RESOURCE_REASONS.get(resource, Reason.RESOURCE),
+                    resource,
+                    wanted,
+                    available=max(int(free[at]), 0),
+                    largest=largest if largest < wanted else None,
+                    node=node.name,
+                    eviction_could_help=largest >= wanted,
+                ),
+            )

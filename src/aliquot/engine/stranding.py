@@ -1,0 +1,99 @@
+"""The default policy's measure: how much free GPU the usual pods could not use.
+
+For one shape, a node strands all its free GPU if the shape does not fit there, and otherwise what is free on cards
+too full for it, plus part of what the node's free CPU could not feed. A node's figure is the sum over the shapes,
+weighted by how common each is. All of it is integers, so equal nodes tie exactly.
+"""
+
+import numpy as np
+
+from aliquot.engine.candidates import Candidates
+from aliquot.engine.columns import Cards, Columns, Cursor, Ints, Mask
+from aliquot.engine.mix import Weights
+from aliquot.model.cards import ALL_CORES, MILLION
+from aliquot.model.nodes import CPU
+
+_UNFED_TENTHS = 3
+_NEVER = 1 << 62
+_MOST_CPU = 10**9  # keeps CPU times feed within 64 bits
+_TOTAL_WEIGHT = 1 << 16
+
+
+class Stranding:
+    """Valid for one set of weights, and for as long as `is_current`."""
+
+    def __init__(self, columns: Columns, weights: Weights) -> None:
+        self.weights = weights
+        self._columns = columns
+        self._made_for = (columns.layout, len(columns.kinds))
+        self._cursor = Cursor()
+        demands = list(weights)
+        total = sum(weights.values())
+        self._weight = np.array([max(weights[d] * _TOTAL_WEIGHT // total, 1) for d in demands], np.int64)
+        self._cpu = np.array([min(d.cpu_milli, _MOST_CPU) for d in demands], np.int64)
+        self._count = np.array([d.count for d in demands], np.int64)
+        self._cores = np.array([d.share.cores for d in demands], np.int64)
+        # By card kind and shape: the memory needed, and the GPU that one millicore feeds.
+        self._memory = np.full((len(columns.kinds), len(demands)), _NEVER, np.int64)
+        self._feed = np.full((len(columns.kinds), len(demands)), MILLION, np.int64)
+        for kind, at in columns.kinds.items():
+            for column, demand in enumerate(demands):
+                if kind is not None and demand.models.allows(kind.model):
+                    memory = self._memory[at, column] = demand.share.memory_on(kind.memory_mib)
+                    share = max(memory * MILLION // max(kind.memory_mib, 1), demand.share.cores * MILLION // ALL_CORES)
+                    self._feed[at, column] = demand.count * min(share, MILLION) // max(demand.cpu_milli, 1)
+        self.free_gpu: Ints = np.zeros(columns.height, np.int64)
+        self._node_kind: Ints = np.zeros(columns.height, np.int64)
+        self._usable: Ints = np.zeros((columns.height, len(demands)), np.int64)
+        self._usable_cards: Ints = np.zeros((columns.height, len(demands)), np.int64)
+        self._stranded: Ints = np.zeros(columns.height, np.int64)
+
+    @property
+    def is_current(self) -> bool:
+        return self._made_for == (self._columns.layout, len(self._columns.kinds))
+
+    def refresh(self) -> None:
+        rows = self._cursor.advance(self._columns, self._columns.changed_at)
+        if not len(rows):
+            return
+        cards = self._columns.cards(rows)
+        free = cards.free_share()
+        takes = self._takes(cards, free)
+        self._node_kind[rows] = cards.kind[np.arange(len(rows)), (cards.kind > 0).argmax(axis=1)]
+        self.free_gpu[rows] = free_gpu = free.sum(axis=1)
+        self._usable[rows] = usable = (takes * free[..., None]).sum(axis=1)
+        self._usable_cards[rows] = usable_cards = takes.sum(axis=1)
+        self._stranded[rows] = self._measure(rows, free_gpu, usable, usable_cards, self._columns.free(CPU)[rows])
+
+    def rise(self, ways: Candidates, cpu_milli: int) -> tuple[Ints, Ints]:
+        """For each way: how much more would be stranded, and how much is now free on the cards it uses."""
+        rows = ways.rows
+        before = self._columns.cards_at(rows[:, None], ways.cards)
+        after = before._replace(
+            free_mib=before.free_mib - ways.memory_mib,
+            free_cores=before.free_cores - ways.cores,
+            free_slots=before.free_slots - ways.slots,
+        )
+        free_before, free_after = before.free_share(), after.free_share()
+        takes_before, takes_after = self._takes(before, free_before), self._takes(after, free_after)
+        lost = (takes_before * free_before[..., None] - takes_after * free_after[..., None]).sum(axis=1)
+        stranded = self._measure(
+            rows,
+            self.free_gpu[rows] - (free_before - free_after).sum(axis=1),
+            self._usable[rows] - lost,
+            self._usable_cards[rows] - (takes_before ^ takes_after).sum(axis=1),
+            self._columns.free(CPU)[rows] - cpu_milli,
+        )
+        return stranded - self._stranded[rows], (free_before * (ways.slots > 0)).sum(axis=1)
+
+    def _takes(self, cards: Cards, free: Ints) -> Mask:
+        """[row, card, shape]: whether the card has room for the shape."""
+        free_mib = np.where(free > 0, cards.free_mib, -1)
+        return (free_mib[..., None] >= self._memory[cards.kind]) & (cards.free_cores[..., None] >= self._cores)
+
+    def _measure(self, rows: Ints, free_gpu: Ints, usable: Ints, usable_cards: Ints, free_cpu: Ints) -> Ints:
+        cpu = np.minimum(np.maximum(free_cpu, 0), _MOST_CPU)[:, None]
+        usable = usable * ((usable_cards >= self._count) & (cpu >= self._cpu))
+        unfed = np.maximum(usable - np.maximum(cpu, 1) * self._feed[self._node_kind[rows]], 0)
+        stranded: Ints = (10 * (free_gpu[:, None] - usable) + _UNFED_TENTHS * unfed) @ self._weight
+        return stranded

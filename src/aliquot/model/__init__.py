@@ -1,0 +1,1 @@
+"""Frozen records that every other package shares. Amounts are integers, with the unit in the name."""

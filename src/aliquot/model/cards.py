@@ -1,0 +1,142 @@
+"""Cards, the shares of them that containers ask for, and the shares they hold."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import NamedTuple, Self
+
+from msgspec import Struct
+
+MAX_CARDS_PER_NODE = 256
+MAX_CARD_MIB = 10_000_000
+DEFAULT_SLOTS = 32
+ALL_CORES = 100
+MILLION = 1_000_000
+# The unit of `Share.portion`: as fine as it can be while a portion times MAX_CARD_MIB fits in 64 bits.
+WHOLE_PORTION = 10**11
+
+
+class Mode(StrEnum):
+    """How a card is divided."""
+
+    SLICED = "sliced"
+    MPS = "mps"
+    MIG = "mig"
+
+
+class Card(Struct, frozen=True, gc=False):
+    uuid: str | None  # None where only the number of cards is known
+    index: int
+    model: str
+    memory_mib: int  # 0 where the size is unknown; such a card is only given whole
+    cores: int = ALL_CORES
+    slots: int = DEFAULT_SLOTS
+    numa: int = 0
+    healthy: bool = True
+    cordoned: bool = False
+    mode: Mode = Mode.SLICED
+
+
+class Share(Struct, frozen=True, order=True, gc=False):
+    """Part of one card. Its memory is either an amount or a portion of whichever card it lands on."""
+
+    memory_mib: int = 0
+    portion: int = 0
+    cores: int = 0
+
+    @property
+    def takes_all_memory(self) -> bool:
+        return self.portion == WHOLE_PORTION
+
+    def memory_on(self, card_mib: int) -> int:
+        if not self.portion:
+            return self.memory_mib
+        # A portion never rounds down to nothing: a limit of 0 means "no limit" to those who read it.
+        return max(card_mib * self.portion // WHOLE_PORTION, min(card_mib, 1))
+
+
+WHOLE_CARD = Share(portion=WHOLE_PORTION, cores=ALL_CORES)
+
+
+class Span(Struct, frozen=True, order=True, gc=False):
+    """When a container runs. The default is an app container, which starts after every init container."""
+
+    start: int = 1 << 30  # for init containers and sidecars, the position among them
+    transient: bool = False  # a plain init container, which ends before the next one starts
+
+
+APP = Span()
+
+
+def peak(amounts: Iterable[tuple[Span, int]]) -> int:
+    """The most of something that a pod's containers use at one time."""
+    by_span: dict[Span, int] = {}
+    for span, amount in amounts:
+        by_span[span] = by_span.get(span, 0) + amount
+    lasting = highest = 0
+    for span in sorted(by_span):
+        if span.transient:
+            highest = max(highest, lasting + by_span[span])
+        else:
+            lasting += by_span[span]
+    return max(highest, lasting)
+
+
+class Ask(Struct, frozen=True, order=True, gc=False):
+    """What one container wants: the same share of each of `count` distinct cards."""
+
+    count: int
+    share: Share
+    span: Span = APP
+
+
+class Grant(Struct, frozen=True, gc=False):
+    """What a container is given on one card. With neither `uuid` nor `index`, the node picks the card."""
+
+    uuid: str | None
+    memory_mib: int
+    cores: int
+    index: int | None = None
+
+    @property
+    def share(self) -> Share:
+        if self.uuid is None and self.index is None:
+            return WHOLE_CARD
+        return Share(self.memory_mib, cores=self.cores)
+
+
+class Hold(Struct, frozen=True, gc=False):
+    """What a placed container occupies on one card, and all that is known of which card that is."""
+
+    container: str | None  # None where the record does not say
+    share: Share
+    span: Span = APP
+    uuid: str | None = None
+    index: int | None = None
+    group: str | None = None  # holds with one group are on one card, across the pods of a node
+
+
+class Load(NamedTuple):
+    """An amount of one card."""
+
+    memory_mib: int = 0
+    cores: int = 0
+    slots: int = 0
+
+    def plus(self, other: Self, times: int = 1) -> "Load":
+        return Load(
+            self.memory_mib + times * other.memory_mib,
+            self.cores + times * other.cores,
+            self.slots + times * other.slots,
+        )
+
+
+def peak_load(card: Card, shares: list[tuple[Span, Share]]) -> Load:
+    """What a pod takes from a card on which its containers have these shares."""
+    if len(shares) == 1:
+        share = shares[0][1]
+        return Load(share.memory_on(card.memory_mib), share.cores, 1)
+    return Load(
+        peak((span, share.memory_on(card.memory_mib)) for span, share in shares),
+        peak((span, share.cores) for span, share in shares),
+        peak((span, 1) for span, _ in shares),
+    )

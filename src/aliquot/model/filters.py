@@ -1,0 +1,146 @@
+"""Predicates over nodes, labels and cards. Each is hashable, so that its answers can be cached under it."""
+
+import re
+from collections.abc import Mapping
+from enum import StrEnum
+from functools import lru_cache
+
+from msgspec import Struct
+
+from aliquot.model.cards import Mode
+
+
+class Operator(StrEnum):
+    IN = "In"
+    NOT_IN = "NotIn"
+    EXISTS = "Exists"
+    DOES_NOT_EXIST = "DoesNotExist"
+    GREATER = "Gt"
+    LESS = "Lt"
+
+
+WHOLE_NUMBER = re.compile(r"[+-]?[0-9]{1,18}")
+
+
+class Requirement(Struct, frozen=True, order=True):
+    key: str
+    operator: Operator
+    values: tuple[str, ...] = ()
+
+    def matches(self, labels: Mapping[str, str]) -> bool:
+        value = labels.get(self.key)
+        match self.operator:
+            case Operator.IN:
+                return value in self.values
+            case Operator.NOT_IN:
+                return value not in self.values
+            case Operator.EXISTS:
+                return value is not None
+            case Operator.DOES_NOT_EXIST:
+                return value is None
+        if value is None or not WHOLE_NUMBER.fullmatch(value):
+            return False
+        bound = int(self.values[0])
+        return int(value) > bound if self.operator is Operator.GREATER else int(value) < bound
+
+
+Selector = tuple[Requirement, ...]
+
+
+def selects(selector: Selector, labels: Mapping[str, str]) -> bool:
+    return all(requirement.matches(labels) for requirement in selector)
+
+
+NODE_NAME_FIELD = "metadata.name"
+
+
+class NodeTerm(Struct, frozen=True):
+    labels: Selector = ()
+    fields: Selector = ()
+
+    def matches(self, name: str, labels: Mapping[str, str]) -> bool:
+        """As in Kubernetes, an empty term matches no node."""
+        if not (self.labels or self.fields):
+            return False
+        return selects(self.labels, labels) and selects(self.fields, {NODE_NAME_FIELD: name})
+
+
+class Taint(Struct, frozen=True):
+    key: str
+    value: str = ""
+    effect: str = "NoSchedule"
+
+    def __str__(self) -> str:
+        return f"{self.key}={self.value}:{self.effect}" if self.value else f"{self.key}:{self.effect}"
+
+
+class Toleration(Struct, frozen=True):
+    key: str = ""
+    value: str | None = None  # None tolerates any value
+    effect: str = ""
+
+    def covers(self, taint: Taint) -> bool:
+        return self.key in ("", taint.key) and self.value in (None, taint.value) and self.effect in ("", taint.effect)
+
+
+class NodeFilter(Struct, frozen=True, cache_hash=True):
+    """Which nodes a pod accepts, whatever runs on them."""
+
+    selector: Selector = ()
+    affinity: tuple[NodeTerm, ...] | None = None  # one term must match; None is no constraint
+    tolerations: tuple[Toleration, ...] = ()
+
+    def tolerates(self, taint: Taint) -> bool:
+        return any(toleration.covers(taint) for toleration in self.tolerations)
+
+
+class Repulsion(Struct, frozen=True):
+    """A placed pod's demand that matching pods stay out of its topology domain."""
+
+    selector: Selector
+    namespaces: frozenset[str] | None  # None is every namespace
+    topology_key: str
+
+    def repels(self, namespace: str, labels: Mapping[str, str]) -> bool:
+        return (self.namespaces is None or namespace in self.namespaces) and selects(self.selector, labels)
+
+
+@lru_cache(maxsize=4096)
+def names_model(name: str, model: str) -> bool:
+    """Whether `name` occurs in `model`, but not inside a number: A10 is no A100, and H20 no H200."""
+    name, model = (text.casefold().replace(" ", "-") for text in (name, model))
+    before = r"(?<!\d)" if name[:1].isdigit() else ""
+    after = r"(?!\d)" if name[-1:].isdigit() else ""
+    return re.search(before + re.escape(name) + after, model) is not None
+
+
+class ModelFilter(Struct, frozen=True, order=True):
+    use: tuple[str, ...] = ()
+    avoid: tuple[str, ...] = ()
+    exact: bool = False  # the names are whole model names, not parts of them
+
+    def allows(self, model: str) -> bool:
+        if not model:  # an unknown model can be shown neither to match nor to differ
+            return not (self.use or self.avoid)
+        return (not self.use or self._among(self.use, model)) and not self._among(self.avoid, model)
+
+    def _among(self, names: tuple[str, ...], model: str) -> bool:
+        return model in names if self.exact else any(names_model(name, model) for name in names)
+
+
+class CardFilter(Struct, frozen=True, cache_hash=True):
+    """Which cards a pod accepts, whatever runs on them."""
+
+    models: ModelFilter = ModelFilter()
+    use_uuids: frozenset[str] = frozenset()
+    avoid_uuids: frozenset[str] = frozenset()
+    modes: frozenset[Mode] = frozenset({Mode.SLICED, Mode.MPS})
+
+    @property
+    def names_cards(self) -> bool:
+        return bool(self.use_uuids or self.avoid_uuids)
+
+    def allows_uuid(self, uuid: str | None) -> bool:
+        if uuid is None:
+            return not self.names_cards
+        return (not self.use_uuids or uuid in self.use_uuids) and uuid not in self.avoid_uuids

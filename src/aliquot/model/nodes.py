@@ -1,0 +1,32 @@
+"""A node, as far as placement cares."""
+
+from enum import IntEnum
+
+from msgspec import Struct
+
+from aliquot.model.cards import Card
+from aliquot.model.filters import Taint
+
+CPU = "cpu"  # in millicores; every other resource is in its own unit
+MEMORY = "memory"
+PODS = "pods"
+
+
+class Service(IntEnum):
+    """What the node's device plugin can honour."""
+
+    NONE = 0  # its cards are counted, and take no new pod
+    WHOLE_CARDS = 1  # the plugin picks the cards
+    SLICES = 2
+
+
+class Node(Struct, frozen=True):
+    name: str
+    allocatable: dict[str, int]
+    cards: tuple[Card, ...] = ()
+    labels: dict[str, str] = {}
+    taints: tuple[Taint, ...] = ()  # only those that keep pods out
+    ready: bool = True
+    cordoned: bool = False
+    service: Service = Service.SLICES
+    service_note: str = ""  # why the service is less than SLICES

@@ -1,0 +1,35 @@
+"""How to choose among the places where a pod fits."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+
+class Policy(StrEnum):
+    DEFAULT = "default"  # strand the least GPU
+    BINPACK = "binpack"
+    SPREAD = "spread"
+
+
+class CardKey(StrEnum):
+    """A key by which to sort the cards of a node."""
+
+    BINPACK = "binpack"
+    SPREAD = "spread"
+    NUMA = "numa"
+
+
+class FullnessWeights(Struct, frozen=True):
+    """How much slots, compute and memory each count toward how full a card is."""
+
+    slots: int = 1
+    cores: int = 1
+    memory: int = 1
+
+
+class Preference(Struct, frozen=True):
+    """A pod's own wishes. What it leaves out comes from the cluster's policy."""
+
+    node: Policy | None = None
+    cards: tuple[CardKey, ...] = ()
+    weights: FullnessWeights = FullnessWeights()

@@ -1,0 +1,58 @@
+"""Why a pod waits. A refusal keeps its numbers, and is put into words only for display."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+
+class Reason(StrEnum):
+    # The pod itself.
+    INVALID = "InvalidRequest"
+    UNSUPPORTED = "Unsupported"
+    NO_SLOT = "SlotMissing"
+    GATED = "SchedulingGated"
+    TERMINATING = "Terminating"
+    # Nodes.
+    NO_NODES = "NoNodes"
+    NODE_SELECTOR = "NodeSelector"
+    NODE_AFFINITY = "NodeAffinity"
+    NODE_NOT_READY = "NodeNotReady"
+    NODE_CORDONED = "NodeCordoned"
+    TAINT = "Taint"
+    ANTI_AFFINITY = "PodAntiAffinity"
+    CPU = "Cpu"
+    MEMORY = "Memory"
+    POD_COUNT = "PodCount"
+    RESOURCE = "Resource"
+    # Cards.
+    GPU_PLUGIN = "GpuPlugin"
+    GPU_COUNT = "GpuCount"
+    GPU_MODEL = "GpuModel"
+    GPU_UUID = "GpuUuid"
+    GPU_MODE = "GpuMode"
+    GPU_UNHEALTHY = "GpuUnhealthy"
+    GPU_CORDONED = "GpuCordoned"
+    GPU_SIZE_UNKNOWN = "GpuSizeUnknown"
+    GPU_SLOTS = "GpuSlots"
+    GPU_MEMORY = "GpuMemory"
+    GPU_CORES = "GpuCores"
+    GPU_EXCLUSIVE = "GpuExclusive"
+    GPU_NUMA = "GpuNuma"
+    GPU_TOGETHER = "GpuTogether"
+    SEARCH_LIMIT = "SearchLimit"
+
+
+class Refusal(Struct, frozen=True):
+    """The rule that stopped the nodes that came closest, with the figures of the closest one."""
+
+    reason: Reason
+    subject: str = ""  # the resource, taint or cause in question
+    wanted: int = 0
+    available: int = 0
+    largest: int | None = None  # set where even an idle node would be too small
+    node: str | None = None
+    ask: int | None = None  # which of the pod's asks
+    cards_found: int = 0  # cards on `node` that pass the rule
+    nodes: int = 0  # how many nodes the rule stopped
+    earlier: tuple[tuple[Reason, int], ...] = ()  # how many nodes each earlier rule stopped
+    eviction_could_help: bool = False

@@ -1,0 +1,1 @@
+"""Replays a trace of pods through the engine."""

@@ -1,0 +1,50 @@
+"""Hands pods to the engine one at a time, so that no decision can depend on a pod that has not arrived."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from aliquot.engine.cycle import Engine
+from aliquot.model.nodes import Node
+from aliquot.model.pods import Placement, Pod
+from aliquot.model.policy import Policy
+from aliquot.simulate.trace import asked_milli, capacity_milli
+
+
+@dataclass
+class Outcome:
+    placements: list[Placement] = field(default_factory=list)
+    dropped: int = 0
+    # The percent of all GPU asked for and allocated, after each pod.
+    curve: list[tuple[float, float]] = field(default_factory=lambda: [(0.0, 0.0)])
+
+    @property
+    def demand_percent(self) -> float:
+        return self.curve[-1][0]
+
+    @property
+    def allocated_percent(self) -> float:
+        return self.curve[-1][1]
+
+    def allocated_at(self, demand_percent: float) -> float | None:
+        return next((allocated for demand, allocated in self.curve if demand >= demand_percent), None)
+
+
+def replay(nodes: list[Node], pods: Iterable[Pod], policy: Policy) -> Outcome:
+    engine = Engine(policy)
+    for node in nodes:
+        engine.set_node(node)
+    capacity = capacity_milli(nodes)
+    outcome = Outcome()
+    asked = allocated = 0
+    for pod in pods:
+        engine.set_pod(pod)
+        placements = engine.decide()
+        asked += asked_milli(pod)
+        if placements:
+            outcome.placements += placements
+            allocated += asked_milli(pod)
+        else:
+            engine.remove_pod(pod.uid)
+            outcome.dropped += 1
+        outcome.curve.append((100 * asked / capacity, 100 * allocated / capacity))
+    return outcome
