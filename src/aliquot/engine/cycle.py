@@ -1,5 +1,6 @@
 """The engine's front: events go in, placements come out."""
 
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from aliquot.engine.backlog import Backlog
@@ -29,8 +30,6 @@ class Engine:
         self._mix = Mix()
         self._backlog: Backlog[_Need] = Backlog()
         self._freed_seen = 0
-        self._refusals: dict[_Need, Refusal | None] = {}
-        self._refusals_at = 0
 
     @property
     def waiting(self) -> dict[str, Pod]:
@@ -40,6 +39,10 @@ class Engine:
     def busy(self) -> bool:
         """Whether `decide` has anything to try."""
         return self._backlog.has_due or (self._backlog.has_parked and self._freed_seen != self.ledger.freed)
+
+    def is_due(self, uid: str) -> bool:
+        """Whether the pod waits only for its turn to be tried."""
+        return self._backlog.is_due(uid)
 
     def set_node(self, node: Node) -> None:
         self.ledger.set_node(node)
@@ -90,19 +93,19 @@ class Engine:
                 self.set_pod(placements[-1].bound_pod())
         return placements
 
-    def refusal(self, uid: str) -> Refusal | None:
-        """Why a waiting pod does not fit as things stand, or None if it does."""
-        pod = self._backlog.pods[uid]
-        if pod.blocked is not None:
-            return pod.blocked
-        columns = self.ledger.columns
-        if self._refusals_at != columns.clock:
-            self._refusals_at = columns.clock
-            self._refusals.clear()
-        need = self._need(pod)
-        if need not in self._refusals:
-            self._refusals[need] = shortfall(columns, self._placer, pod.shape, self._repellers.allowed(need.barred))
-        return self._refusals[need]
+    def refusals(self, uids: Iterable[str]) -> Iterator[tuple[list[Pod], Refusal]]:
+        """Why these pods wait, a group at a time. Pods that have not been tried yet, or would fit, are left out."""
+        groups: dict[_Need | Refusal, list[Pod]] = {}
+        for uid in uids:
+            if (pod := self._backlog.pods.get(uid)) is not None and not self._backlog.is_due(uid):
+                groups.setdefault(pod.blocked or self._need(pod), []).append(pod)
+        for cause, pods in groups.items():
+            if isinstance(cause, Refusal):
+                yield pods, cause
+            elif found := shortfall(
+                self.ledger.columns, self._placer, cause.shape, self._repellers.allowed(cause.barred)
+            ):
+                yield pods, found
 
     def _anything_due(self) -> bool:
         if self._freed_seen != self.ledger.freed:

@@ -41,4 +41,6 @@ class Repellers:
     def allowed(self, barred: Domains) -> Mask | None:
         if not barred:
             return None
-        return np.array([node is not None and barred.isdisjoint(node.labels.items()) for node in self._ledger.columns.nodes])
+        return np.array(
+            [node is not None and barred.isdisjoint(node.labels.items()) for node in self._ledger.columns.nodes]
+        )

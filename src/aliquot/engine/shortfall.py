@@ -75,7 +75,9 @@ class _Sieve:
 
     def _card_count(self) -> _Rules:
         found = (self._card_faults != ABSENT).sum(axis=1)
-        unreadable = np.array([not node.cards and bool(node.service_note) for node in map(self._columns.node, self._rows)])
+        unreadable = np.array(
+            [not node.cards and bool(node.service_note) for node in map(self._columns.node, self._rows)]
+        )
         if found.max() > 0 or not unreadable.any():
             yield self._enough_cards(Reason.GPU_COUNT, found)
         else:

@@ -2,13 +2,16 @@
 
 For one shape, a node strands all its free GPU if the shape does not fit there, and otherwise what is free on cards
 too full for it, plus part of what the node's free CPU could not feed. A node's figure is the sum over the shapes,
-weighted by how common each is. All of it is integers, so equal nodes tie exactly.
+each weighted by its number of pods over the square root of its size. Small shapes count for more because they alone
+can fill the last part of a card. All of it is integers, so equal nodes tie exactly.
 """
+
+import math
 
 import numpy as np
 
 from aliquot.engine.candidates import Candidates
-from aliquot.engine.columns import Cards, Columns, Cursor, Ints, Mask
+from aliquot.engine.columns import CardKind, Cards, Columns, Cursor, Ints, Mask
 from aliquot.engine.mix import Weights
 from aliquot.model.cards import ALL_CORES, MILLION
 from aliquot.model.nodes import CPU
@@ -17,6 +20,7 @@ _UNFED_TENTHS = 3
 _NEVER = 1 << 62
 _MOST_CPU = 10**9  # keeps CPU times feed within 64 bits
 _TOTAL_WEIGHT = 1 << 16
+_LEAST_SIZE = MILLION // 16  # or one tiny pod would outweigh all others
 
 
 class Stranding:
@@ -28,20 +32,13 @@ class Stranding:
         self._made_for = (columns.layout, len(columns.kinds))
         self._cursor = Cursor()
         demands = list(weights)
-        total = sum(weights.values())
-        self._weight = np.array([max(weights[d] * _TOTAL_WEIGHT // total, 1) for d in demands], np.int64)
         self._cpu = np.array([min(d.cpu_milli, _MOST_CPU) for d in demands], np.int64)
         self._count = np.array([d.count for d in demands], np.int64)
         self._cores = np.array([d.share.cores for d in demands], np.int64)
-        # By card kind and shape: the memory needed, and the GPU that one millicore feeds.
-        self._memory = np.full((len(columns.kinds), len(demands)), _NEVER, np.int64)
-        self._feed = np.full((len(columns.kinds), len(demands)), MILLION, np.int64)
-        for kind, at in columns.kinds.items():
-            for column, demand in enumerate(demands):
-                if kind is not None and demand.models.allows(kind.model):
-                    memory = self._memory[at, column] = demand.share.memory_on(kind.memory_mib)
-                    share = max(memory * MILLION // max(kind.memory_mib, 1), demand.share.cores * MILLION // ALL_CORES)
-                    self._feed[at, column] = demand.count * min(share, MILLION) // max(demand.cpu_milli, 1)
+        by_kind = np.array([_on_kind(kind, weights) for kind in columns.kinds], np.int64).reshape(
+            len(columns.kinds), -1, 3
+        )
+        self._memory, self._feed, self._weight = np.ascontiguousarray(by_kind.transpose(2, 0, 1))
         self.free_gpu: Ints = np.zeros(columns.height, np.int64)
         self._node_kind: Ints = np.zeros(columns.height, np.int64)
         self._usable: Ints = np.zeros((columns.height, len(demands)), np.int64)
@@ -61,7 +58,7 @@ class Stranding:
         takes = self._takes(cards, free)
         self._node_kind[rows] = cards.kind[np.arange(len(rows)), (cards.kind > 0).argmax(axis=1)]
         self.free_gpu[rows] = free_gpu = free.sum(axis=1)
-        self._usable[rows] = usable = (takes * free[..., None]).sum(axis=1)
+        self._usable[rows] = usable = _usable(takes, free)
         self._usable_cards[rows] = usable_cards = takes.sum(axis=1)
         self._stranded[rows] = self._measure(rows, free_gpu, usable, usable_cards, self._columns.free(CPU)[rows])
 
@@ -76,7 +73,7 @@ class Stranding:
         )
         free_before, free_after = before.free_share(), after.free_share()
         takes_before, takes_after = self._takes(before, free_before), self._takes(after, free_after)
-        lost = (takes_before * free_before[..., None] - takes_after * free_after[..., None]).sum(axis=1)
+        lost = _usable(takes_before, free_before) - _usable(takes_after, free_after)
         stranded = self._measure(
             rows,
             self.free_gpu[rows] - (free_before - free_after).sum(axis=1),
@@ -94,6 +91,29 @@ class Stranding:
     def _measure(self, rows: Ints, free_gpu: Ints, usable: Ints, usable_cards: Ints, free_cpu: Ints) -> Ints:
         cpu = np.minimum(np.maximum(free_cpu, 0), _MOST_CPU)[:, None]
         usable = usable * ((usable_cards >= self._count) & (cpu >= self._cpu))
-        unfed = np.maximum(usable - np.maximum(cpu, 1) * self._feed[self._node_kind[rows]], 0)
-        stranded: Ints = (10 * (free_gpu[:, None] - usable) + _UNFED_TENTHS * unfed) @ self._weight
-        return stranded
+        kind = self._node_kind[rows]
+        unfed = np.maximum(usable - np.maximum(cpu, 1) * self._feed[kind], 0)
+        stranded = 10 * (free_gpu[:, None] - usable) + _UNFED_TENTHS * unfed
+        weighted: Ints = np.einsum("ij,ij->i", stranded, self._weight[kind])
+        return weighted
+
+
+def _usable(takes: Mask, free: Ints) -> Ints:
+    """[row, shape]: what is free on the cards that have room for the shape."""
+    usable: Ints = np.einsum("rcs,rc->rs", takes, free)
+    return usable
+
+
+def _on_kind(kind: CardKind | None, weights: Weights) -> list[tuple[int, int, int]]:
+    """For each shape on one kind of card: the memory it needs, the GPU that one millicore feeds, and its weight."""
+    model, card_mib = kind or ("", 0)
+    figures = []
+    for demand, pods in weights.items():
+        memory = demand.share.memory_on(card_mib)
+        share = max(memory * MILLION // card_mib if card_mib else MILLION, demand.share.cores * MILLION // ALL_CORES)
+        size = demand.count * min(share, MILLION)
+        weight = pods * MILLION // math.isqrt(max(size, _LEAST_SIZE))
+        fits = kind is not None and demand.models.allows(model)
+        figures.append((memory if fits else _NEVER, size // max(demand.cpu_milli, 1), weight))
+    total = sum(weight for _, _, weight in figures)
+    return [(memory, feed, max(weight * _TOTAL_WEIGHT // total, 1)) for memory, feed, weight in figures]

@@ -33,7 +33,9 @@ def read_text(path: str) -> str:
         # Older Windows programs save this way. What we read is ASCII, so a wrong guess only garbles comments.
         text = data.decode("cp1252", errors="replace")
     if (at := text.find("\0")) >= 0:
-        raise InputError(f"{label(path)}: line {line_at(text, at)}: not a text file (it has a NUL byte); save it as UTF-8")
+        raise InputError(
+            f"{label(path)}: line {line_at(text, at)}: not a text file (it has a NUL byte); save it as UTF-8"
+        )
     return text
 
 

@@ -67,7 +67,11 @@ def _find_header(source: str, lines: list[str], needed: Sequence[str]) -> tuple[
     if not any(line.strip() for line in lines[:_HEADER_WITHIN]):
         raise InputError(f"{source}: no header row; it needs the columns {', '.join(needed)}")
     readings = [
-        (at, separator, [re.sub(r"[\s-]+", "_", cell.strip().strip('"').strip().lower()) for cell in line.split(separator)])
+        (
+            at,
+            separator,
+            [re.sub(r"[\s-]+", "_", cell.strip().strip('"').strip().lower()) for cell in line.split(separator)],
+        )
         for at, line in enumerate(lines[:_HEADER_WITHIN])
         for separator in _SEPARATORS
     ]

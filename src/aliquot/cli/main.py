@@ -1,0 +1,50 @@
+"""The `aliquot` command."""
+
+import io
+import sys
+from typing import Annotated
+
+import typer
+
+from aliquot.cli import plan, sandbox, scheduler, simulate
+from aliquot.cli.common import note
+from aliquot.model.errors import AliquotError
+
+app = typer.Typer(
+    help="GPU sharing for Kubernetes.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (plan.plan, simulate.simulate, scheduler.scheduler, sandbox.sandbox):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"aliquot {version('aliquot')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="aliquot")
+    except AliquotError as error:
+        for line in f"error: {error}".split("\n"):
+            note(line)
+        sys.exit(error.exit_status)

@@ -1,0 +1,57 @@
+"""aliquot scheduler"""
+
+import re
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from aliquot.cli.common import ContextOption, KubeconfigOption, PolicyOption
+from aliquot.model.errors import InputError
+from aliquot.model.policy import Policy
+
+
+class LogLevel(StrEnum):
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+def scheduler(
+    scheduler_name: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Also schedule pods with this schedulerName. Repeatable.")
+    ] = None,
+    policy: PolicyOption = Policy.DEFAULT,
+    listen: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="For health and metrics. Default: 9395, on loopback unless in a pod."),
+    ] = None,
+    lease_namespace: Annotated[str, typer.Option(metavar="NAME", help="Where the Lease is kept.")] = "kube-system",
+    lease_seconds: Annotated[int, typer.Option(min=2, max=600, help="How long a silent leader keeps the Lease.")] = 10,
+    log_level: LogLevel = LogLevel.INFO,
+    kubeconfig: KubeconfigOption = None,
+    context: ContextOption = None,
+) -> None:
+    """Schedule the pods whose schedulerName is aliquot."""
+    import asyncio
+
+    from aliquot.kube.credentials import Target
+    from aliquot.manifests.native import SCHEDULER_NAME
+    from aliquot.scheduler.logs import log_as_json
+    from aliquot.scheduler.service import Service
+    from aliquot.scheduler.settings import Settings
+
+    if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", lease_namespace):
+        raise InputError(f"--lease-namespace must be the name of a namespace, not {lease_namespace!r}")
+    names = frozenset({SCHEDULER_NAME, *(scheduler_name or ())})
+    address = _address(listen) if listen else None
+    log_as_json(log_level)
+    settings = Settings(Target(kubeconfig, context), names, policy, address, lease_namespace, lease_seconds)
+    asyncio.run(Service(settings).run())
+
+
+def _address(text: str) -> tuple[str, int]:
+    match = re.fullmatch(r"\[?(.*?)\]?:([0-9]{1,5})", text)
+    if match is None or int(match[2]) > 65535:
+        raise InputError(f"--listen must be HOST:PORT, such as 127.0.0.1:9395, not {text!r}")
+    return match[1], int(match[2])

@@ -1,0 +1,58 @@
+"""aliquot simulate"""
+
+import math
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from aliquot.cli.common import Format, OutputOption, PolicyOption, print_json
+from aliquot.model.errors import InputError
+from aliquot.model.policy import Policy
+
+_MOST_DEMAND = 100
+
+
+def simulate(
+    nodes: Annotated[str, typer.Option(metavar="CSV", help="Columns: sn, cpu_milli, memory_mib, gpu, model.")],
+    pods: Annotated[
+        str,
+        typer.Option(metavar="CSV", help="Columns: name, cpu_milli, memory_mib, num_gpu, gpu_milli; maybe gpu_spec."),
+    ],
+    shuffle: Annotated[int | None, typer.Option(metavar="SEED", help="Shuffle the pods first.")] = None,
+    demand: Annotated[
+        float | None,
+        typer.Option(metavar="RATIO", help="Add copies of pods, or stop early, to ask for this much of all GPU."),
+    ] = None,
+    policy: PolicyOption = Policy.DEFAULT,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw allocation against demand, as PNG, SVG or PDF.")
+    ] = None,
+    placements: Annotated[Path | None, typer.Option(metavar="FILE", help="Write each pod's place, as CSV.")] = None,
+    output: OutputOption = Format.TABLE,
+) -> None:
+    """Replay a trace and report how full the cluster got."""
+    from rich.console import Console
+    from rich.progress import track
+
+    from aliquot.simulate import report, trace
+    from aliquot.simulate.replay import replay
+
+    if demand is not None and not 0 < demand <= _MOST_DEMAND:
+        raise InputError(f"--demand must be above 0 and at most {_MOST_DEMAND}, such as 1.3 for 130%")
+    report.check_destinations(plot, placements, [Path(nodes), Path(pods)])
+    fleet = trace.read_nodes(nodes)
+    target = None if demand is None else math.ceil(demand * trace.capacity_milli(fleet))
+    arriving = trace.arrivals(trace.read_pods(pods), shuffle, target)
+    notes = Console(stderr=True)
+    shown = track(arriving, "Placing pods", console=notes, transient=True, disable=not notes.is_terminal)
+    outcome = replay(fleet, shown, policy)
+    if placements:
+        report.write_placements(outcome, placements)
+    if plot:
+        report.draw(outcome, policy, plot)
+    summary = report.summary(outcome, fleet, policy)
+    if output is Format.JSON:
+        print_json(summary)
+    else:
+        print(report.as_text(summary))

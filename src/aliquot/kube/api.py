@@ -1,0 +1,116 @@
+"""Requests to the API server, in raw bytes."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from aliquot.kube.credentials import Credentials, Target
+from aliquot.model.errors import AliquotError, InputError
+
+NO_ANSWER = 0
+_CONNECT_SECONDS = 10
+_MERGE_PATCH = "application/strategic-merge-patch+json"
+
+Params = Mapping[str, str]
+
+
+class ApiError(AliquotError):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+    @property
+    def is_definite(self) -> bool:
+        """Whether the request surely changed nothing. After a timeout or a server's error it may have."""
+        return 400 <= self.status < 500 and self.status != 408
+
+
+class Api:
+    def __init__(self, credentials: Credentials, session: aiohttp.ClientSession) -> None:
+        self._credentials = credentials
+        self._session = session
+
+    async def get(self, path: str, params: Params | None = None, *, seconds: float = 60) -> bytes:
+        return await self.request("GET", path, params=params, seconds=seconds)
+
+    async def request(
+        self, method: str, path: str, body: object = None, *, params: Params | None = None, seconds: float = 30
+    ) -> bytes:
+        """A PATCH is a strategic merge."""
+        timeout = aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS)
+        async with self._open(method, path, body, params, timeout) as response:
+            return await response.read()
+
+    async def lines(self, path: str, params: Params, *, silent_seconds: float) -> AsyncGenerator[list[bytes], None]:
+        """The lines of a streamed reply, in the batches in which they arrive."""
+        timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=silent_seconds)
+        async with self._open("GET", path, None, params, timeout) as response:
+            rest = b""
+            async for chunk in response.content.iter_any():
+                *lines, rest = (rest + chunk).split(b"\n")
+                yield lines
+
+    @asynccontextmanager
+    async def _open(
+        self, method: str, path: str, body: object, params: Params | None, limits: aiohttp.ClientTimeout
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        credentials = self._credentials
+        try:
+            await credentials.refresh()
+        except InputError as error:
+            raise ApiError(401, str(error)) from None
+        headers = {"Content-Type": _MERGE_PATCH if method == "PATCH" else "application/json"}
+        if credentials.authorization:
+            headers["Authorization"] = credentials.authorization
+        try:
+            async with self._session.request(
+                method,
+                credentials.server + path,
+                data=None if body is None else msgspec.json.encode(body),
+                params=params,
+                headers=headers,
+                timeout=limits,
+                ssl=credentials.tls,
+                server_hostname=credentials.server_name,
+                proxy=credentials.proxy,
+                allow_redirects=False,
+            ) as response:
+                if response.status == 401:
+                    credentials.expire()
+                if response.status >= 300:
+                    cause = _status_message(await response.read()) or response.reason
+                    raise ApiError(response.status, f"{method} {path}: {response.status} {cause}")
+                yield response
+        except (aiohttp.ClientError, OSError) as error:
+            cause = "no answer in time" if isinstance(error, TimeoutError) else _cause(error)
+            raise ApiError(NO_ANSWER, f"cannot reach the API server at {credentials.server}: {cause}") from None
+
+
+@asynccontextmanager
+async def connect(target: Target) -> AsyncIterator[Api]:
+    credentials = await Credentials.find(target)
+    connector = aiohttp.TCPConnector(limit=0)
+    async with aiohttp.ClientSession(connector=connector, headers={"User-Agent": "aliquot"}) as session:
+        yield Api(credentials, session)
+
+
+def pod_path(namespace: str, name: str) -> str:
+    return f"/api/v1/namespaces/{namespace}/pods/{name}"
+
+
+def _status_message(reply: bytes) -> str:
+    try:
+        status: Any = msgspec.json.decode(reply)
+        return str(status["message"])
+    except (msgspec.DecodeError, KeyError, TypeError):
+        return ""
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, aiohttp.ClientConnectorError):
+        refused = isinstance(error.os_error, ConnectionRefusedError)
+        return "connection refused" if refused else str(error.os_error)
+    return str(error) or type(error).__name__

@@ -1,0 +1,142 @@
+"""Keeps up with one collection: a paged list, then a watch, and a new list when the watch has expired."""
+
+import asyncio
+import logging
+import random
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Raw, Struct
+
+from aliquot.kube.api import NO_ANSWER, Api, ApiError
+
+log = logging.getLogger(__name__)
+
+_PAGE = 500
+_GONE = 410
+_WATCH_SECONDS = 240
+_SILENT_SECONDS = 150  # bookmarks come every minute, so a longer silence is a dead connection
+_LONGEST_PAUSE = 8.0
+
+
+class Collection(NamedTuple):
+    path: str
+    field_selector: str = ""
+
+
+NODES = Collection("/api/v1/nodes")
+UNFINISHED_PODS = Collection("/api/v1/pods", "status.phase!=Succeeded,status.phase!=Failed")
+PRIORITY_CLASSES = Collection("/apis/scheduling.k8s.io/v1/priorityclasses")
+
+
+class _Meta(Struct, rename="camel"):
+    uid: str = ""
+    resource_version: str = ""
+    next_page: str = msgspec.field(default="", name="continue")
+
+
+class _Head(Struct):
+    metadata: _Meta = msgspec.field(default_factory=_Meta)
+    code: int = 0  # these two are set on the Status of an ERROR event
+    message: str = ""
+
+
+class Page(Struct):
+    metadata: _Meta
+    items: list[Raw] | None
+
+
+class _Event(Struct):
+    type: str
+    object: Raw
+
+
+_decode_head = msgspec.json.Decoder(_Head).decode
+_decode_event = msgspec.json.Decoder(_Event).decode
+
+
+async def pages(api: Api, collection: Collection, size: int = _PAGE) -> AsyncIterator[Page]:
+    """With no resourceVersion, the list is consistent: it shows every write that was done before it began."""
+    params = {"limit": str(size), "fieldSelector": collection.field_selector}
+    while True:
+        try:
+            page = msgspec.json.decode(await api.get(collection.path, params), type=Page)
+        except msgspec.DecodeError as error:
+            raise ApiError(NO_ANSWER, f"GET {collection.path}: not a Kubernetes list: {error}") from None
+        yield page
+        if not page.metadata.next_page:
+            return
+        params["continue"] = page.metadata.next_page
+
+
+class Follower:
+    """Calls `changed` with each version of an object, oldest first, and `gone` with the UID of one that left."""
+
+    def __init__(
+        self, api: Api, collection: Collection, changed: Callable[[Raw], None], gone: Callable[[str], None]
+    ) -> None:
+        self.synced = asyncio.Event()
+        self._api = api
+        self._collection = collection
+        self._changed = changed
+        self._gone = gone
+        self._known: set[str] = set()
+        self._version = ""
+
+    async def run(self) -> None:
+        pause = 0.1
+        while True:
+            before = self._version
+            try:
+                await (self._watch() if self._version else self._list())
+            except (ApiError, msgspec.DecodeError) as error:
+                if isinstance(error, ApiError) and error.status == _GONE:
+                    self._version = ""
+                log.warning("watch interrupted", extra={"path": self._collection.path, "error": str(error)})
+            if self._version and self._version != before:
+                pause = 0.1
+            else:
+                await asyncio.sleep(pause * random.uniform(0.5, 1))
+                pause = min(2 * pause, _LONGEST_PAUSE)
+
+    async def _list(self) -> None:
+        listed = set()
+        async for page in pages(self._api, self._collection):
+            for item in page.items or ():
+                uid = _decode_head(item).metadata.uid
+                listed.add(uid)
+                self._known.add(uid)
+                self._changed(item)
+        for uid in self._known - listed:
+            self._gone(uid)
+        self._known = listed
+        self._version = page.metadata.resource_version
+        self.synced.set()
+
+    async def _watch(self) -> None:
+        params = {
+            "watch": "true",
+            "allowWatchBookmarks": "true",
+            "resourceVersion": self._version,
+            "timeoutSeconds": str(_WATCH_SECONDS + random.randrange(_WATCH_SECONDS)),
+            "fieldSelector": self._collection.field_selector,
+        }
+        async with aclosing(self._api.lines(self._collection.path, params, silent_seconds=_SILENT_SECONDS)) as batches:
+            async for lines in batches:
+                for line in filter(None, lines):
+                    self._apply(_decode_event(line))
+
+    def _apply(self, event: _Event) -> None:
+        head = _decode_head(event.object)
+        if event.type == "ERROR":
+            # Whatever the server objects to, a new list gets past it.
+            raise ApiError(_GONE, f"{head.code} {head.message}")
+        if event.type == "DELETED":
+            self._known.discard(head.metadata.uid)
+            self._gone(head.metadata.uid)
+        elif event.type != "BOOKMARK":
+            self._known.add(head.metadata.uid)
+            self._changed(event.object)
+        self._version = head.metadata.resource_version

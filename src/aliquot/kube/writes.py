@@ -1,0 +1,77 @@
+"""The writes that the scheduler makes to pods."""
+
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from aliquot.kube.api import Api, pod_path
+
+# The API server abandons a Binding after this long, which bounds how late one can land.
+BIND_SECONDS = 5
+_FENCE = "aliquot.io/fence"
+_MOST_MESSAGE = 1000
+
+
+class PodVersion(NamedTuple):
+    """One version of one pod. A write that names it fails if the pod has since changed or been replaced."""
+
+    namespace: str
+    name: str
+    uid: str
+    version: str
+
+    @property
+    def path(self) -> str:
+        return pod_path(self.namespace, self.name)
+
+    @property
+    def preconditions(self) -> dict[str, str]:
+        return {"uid": self.uid, "resourceVersion": self.version}
+
+
+def now() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+async def bind(api: Api, pod: PodVersion, node: str, annotations: dict[str, str]) -> None:
+    """The node and the annotations land in one write."""
+    binding = {
+        "metadata": {"name": pod.name, "annotations": annotations, **pod.preconditions},
+        "target": {"kind": "Node", "name": node},
+    }
+    params = {"timeout": f"{BIND_SECONDS}s"}
+    await api.request("POST", f"{pod.path}/binding", binding, params=params, seconds=BIND_SECONDS + 1)
+
+
+async def fence(api: Api, pod: PodVersion) -> None:
+    """Move the pod past this version, so that a Binding still on its way can no longer land."""
+    await api.request("PATCH", pod.path, {"metadata": {"annotations": {_FENCE: pod.version}, **pod.preconditions}})
+
+
+async def mark_unscheduled(api: Api, pod: PodVersion, reason: str, message: str, *, first: bool) -> None:
+    condition = {"type": "PodScheduled", "status": "False", "reason": reason, "message": message}
+    if first:
+        condition["lastTransitionTime"] = now()
+    patch = {"metadata": pod.preconditions, "status": {"conditions": [condition]}}
+    await api.request("PATCH", f"{pod.path}/status", patch)
+
+
+async def record_event(api: Api, pod: PodVersion, reason: str, message: str, *, warning: bool) -> None:
+    moment = now()
+    event = {
+        "metadata": {"generateName": f"{pod.name[:200].rstrip('.-')}-"},
+        "involvedObject": {
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "namespace": pod.namespace,
+            "name": pod.name,
+            "uid": pod.uid,
+        },
+        "type": "Warning" if warning else "Normal",
+        "reason": reason,
+        "message": message[:_MOST_MESSAGE],
+        "source": {"component": "aliquot"},
+        "count": 1,
+        "firstTimestamp": moment,
+        "lastTimestamp": moment,
+    }
+    await api.request("POST", f"/api/v1/namespaces/{pod.namespace}/events", event)

@@ -1,0 +1,46 @@
+"""A pod's containers, with when each runs and what it asks of the kubelet."""
+
+from typing import NamedTuple
+
+from aliquot.manifests import objects
+from aliquot.manifests.values import Malformed, amount
+from aliquot.model.cards import APP, Span
+
+
+class Container(NamedTuple):
+    name: str
+    span: Span
+    limits: dict[str, int]
+    requests: dict[str, int]  # filled in from the limits, as the API server does
+
+    def wants(self, resource: str) -> int | None:
+        """A device resource is read from the limits first."""
+        return self.limits.get(resource, self.requests.get(resource))
+
+
+def read_containers(spec: objects.PodSpec, problems: list[str]) -> list[Container]:
+    """Init containers first. An amount that cannot be read is left out, and added to `problems`."""
+    spans = [Span(at, transient=init.restart_policy != "Always") for at, init in enumerate(spec.init_containers)]
+    spans += [APP] * len(spec.containers)
+    containers = []
+    for span, container in zip(spans, spec.init_containers + spec.containers, strict=True):
+        place = f"container {container.name}"
+        limits = read_amounts(container.resources.limits, place, problems)
+        requests = limits | read_amounts(container.resources.requests, place, problems)
+        containers.append(Container(container.name, span, limits, requests))
+    names = [container.name for container in containers]
+    if not spec.containers:
+        problems.append("spec.containers is empty")
+    elif len(set(names)) < len(names) or "" in names:
+        problems.append("each container needs a name of its own")
+    return containers
+
+
+def read_amounts(written: dict[str, objects.Quantity], place: str, problems: list[str]) -> dict[str, int]:
+    amounts = {}
+    for resource, value in written.items():
+        try:
+            amounts[resource] = amount(resource, value)
+        except Malformed as error:
+            problems.append(f"{place}: {error}")
+    return amounts

@@ -1,0 +1,88 @@
+"""Reads a Node into the model. It never raises: a node whose cards cannot be read offers none, and says why."""
+
+from collections.abc import Mapping
+
+from msgspec import structs
+
+from aliquot.manifests import hami_records, native, nvidia, objects
+from aliquot.manifests.containers import read_amounts
+from aliquot.manifests.values import Malformed, comma_list
+from aliquot.model.cards import MAX_CARD_MIB, MAX_CARDS_PER_NODE, Card
+from aliquot.model.filters import Taint
+from aliquot.model.nodes import PODS, Node, Service
+from aliquot.model.pods import natural
+
+_KUBELET_DEFAULT_PODS = 110
+
+
+def read_node(source: objects.Node, problems: list[str], *, as_if_installed: bool) -> Node:
+    """`problems` gains what is found wrong with the object."""
+    meta, status = source.metadata, source.status
+    allocatable = read_amounts(status.allocatable or status.capacity, "status.allocatable", problems)
+    allocatable.setdefault(PODS, _KUBELET_DEFAULT_PODS)
+    try:
+        cards = _cards(meta, allocatable)
+        service, note = _service(meta.annotations, allocatable, cards)
+    except Malformed as error:
+        problems.append(f"its cards take no pod: {error}")
+        cards, service, note = (), Service.NONE, f"has cards that cannot be read: {error}"
+    if cards and as_if_installed and service is not Service.SLICES:
+        allocatable[nvidia.GPU] = allocatable[native.SLOT] = sum(card.slots for card in cards)
+        service, note = Service.SLICES, ""
+    return Node(
+        meta.name,
+        allocatable,
+        cards,
+        meta.labels,
+        tuple(Taint(t.key, t.value, t.effect) for t in source.spec.taints if t.effect != "PreferNoSchedule"),
+        ready=all(condition.status.lower() == "true" for condition in status.conditions if condition.type == "Ready"),
+        cordoned=source.spec.unschedulable,
+        service=service,
+        service_note=note,
+    )
+
+
+def _cards(meta: objects.Meta, allocatable: Mapping[str, int]) -> tuple[Card, ...]:
+    annotations = meta.annotations
+    if native.CARDS in annotations:
+        cards = _checked(native.CARDS, native.read_cards(annotations[native.CARDS]))
+    elif registered := hami_records.registered_cards(annotations.get(hami_records.REGISTER, "")):
+        cards = _checked(hami_records.REGISTER, registered)
+    else:
+        return nvidia.labelled_cards(meta.labels, allocatable)
+    cordoned = comma_list(annotations.get(hami_records.CORDON, ""))
+    cards = sorted(cards, key=lambda card: (card.index, natural(card.uuid or "")))
+    return tuple(
+        structs.replace(
+            card, cordoned=card.uuid in cordoned, slots=card.slots if card.memory_mib else min(card.slots, 1)
+        )
+        for card in cards
+    )
+
+
+def _checked(key: str, cards: tuple[Card, ...]) -> list[Card]:
+    if len(cards) > MAX_CARDS_PER_NODE:
+        raise Malformed(f"{key} lists {len(cards)} cards, above the limit of {MAX_CARDS_PER_NODE}")
+    if len({card.uuid for card in cards if card.uuid}) < len(cards):
+        raise Malformed(f"each card in {key} needs a UUID of its own")
+    for card in cards:
+        if not all(0 <= n <= MAX_CARD_MIB for n in (card.memory_mib, card.cores, card.slots, abs(card.numa))):
+            raise Malformed(f"{key}: a number of the card {card.uuid} is not from 0 to {MAX_CARD_MIB}")
+    return list(cards)
+
+
+def _service(
+    annotations: Mapping[str, str], allocatable: Mapping[str, int], cards: tuple[Card, ...]
+) -> tuple[Service, str]:
+    """Annotations outlive their writers, so which plugin runs is told from what the kubelet advertises."""
+    if not cards:
+        return Service.NONE, ""
+    if allocatable.get(native.SLOT):
+        return Service.SLICES, ""
+    devices = allocatable.get(nvidia.GPU, 0)
+    if not devices:
+        return Service.NONE, f"has no device plugin that advertises {nvidia.GPU} or {native.SLOT}"
+    # HAMi's plugin advertises several devices a card, unless it was told not to split them.
+    if hami_records.REGISTER in annotations and (devices > len(cards) or all(card.slots == 1 for card in cards)):
+        return Service.NONE, "is still run by HAMi's device plugin, and takes no new GPU pod"
+    return Service.WHOLE_CARDS, "runs NVIDIA's device plugin, which gives only whole cards of its own choice"

@@ -1,0 +1,216 @@
+"""The fields of Kubernetes objects that Aliquot uses. Decoding skips all others."""
+
+from datetime import datetime
+
+from msgspec import Struct, field
+
+Quantity = str | int | float
+
+
+class Wire(Struct, rename="camel", gc=False):
+    pass
+
+
+class Owner(Wire):
+    kind: str = ""
+    name: str = ""
+    uid: str = ""
+    controller: bool = False
+
+
+class Meta(Wire):
+    name: str = ""
+    generate_name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = ""
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    owner_references: list[Owner] = []
+    creation_timestamp: datetime | None = None
+    deletion_timestamp: datetime | None = None
+
+
+class Object(Wire):
+    metadata: Meta = field(default_factory=Meta)
+
+
+class Condition(Wire):
+    type: str = ""
+    status: str = ""
+    reason: str = ""
+    message: str = ""
+
+
+class Expression(Wire):
+    key: str = ""
+    operator: str = ""
+    values: list[str] = []
+
+
+class LabelSelector(Wire):
+    match_labels: dict[str, str] = {}
+    match_expressions: list[Expression] = []
+
+
+class NodeSelectorTerm(Wire):
+    match_expressions: list[Expression] = []
+    match_fields: list[Expression] = []
+
+
+class NodeSelector(Wire):
+    node_selector_terms: list[NodeSelectorTerm] = []
+
+
+class NodeAffinity(Wire):
+    required: NodeSelector | None = field(default=None, name="requiredDuringSchedulingIgnoredDuringExecution")
+
+
+class PodAffinityTerm(Wire):
+    label_selector: LabelSelector | None = None
+    namespaces: list[str] = []
+    namespace_selector: LabelSelector | None = None
+    topology_key: str = ""
+
+
+class PodAffinity(Wire):
+    required: list[PodAffinityTerm] = field(default=[], name="requiredDuringSchedulingIgnoredDuringExecution")
+
+
+class Affinity(Wire):
+    node_affinity: NodeAffinity | None = None
+    pod_affinity: PodAffinity | None = None
+    pod_anti_affinity: PodAffinity | None = None
+
+
+class Toleration(Wire):
+    key: str = ""
+    operator: str = ""
+    value: str = ""
+    effect: str = ""
+
+
+class Spread(Wire):
+    when_unsatisfiable: str = ""
+
+
+class Named(Wire):
+    name: str = ""
+
+
+class Volume(Wire):
+    """Only the sources that limit where a pod can run."""
+
+    name: str = ""
+    persistent_volume_claim: Wire | None = None
+    ephemeral: Wire | None = None
+    aws_elastic_block_store: Wire | None = None
+    azure_disk: Wire | None = None
+    cinder: Wire | None = None
+    gce_persistent_disk: Wire | None = None
+    iscsi: Wire | None = None
+    portworx_volume: Wire | None = None
+    rbd: Wire | None = None
+    vsphere_volume: Wire | None = None
+
+
+class Resources(Wire):
+    limits: dict[str, Quantity] = {}
+    requests: dict[str, Quantity] = {}
+
+
+class Port(Wire):
+    container_port: int = 0
+    host_port: int = 0
+
+
+class Container(Wire):
+    name: str = ""
+    resources: Resources = field(default_factory=Resources)
+    restart_policy: str = ""
+    ports: list[Port] = []
+
+
+class PodSpec(Wire):
+    containers: list[Container] = []
+    init_containers: list[Container] = []
+    node_name: str = ""
+    scheduler_name: str = ""
+    priority: int | None = None
+    priority_class_name: str = ""
+    node_selector: dict[str, str] = {}
+    affinity: Affinity | None = None
+    tolerations: list[Toleration] = []
+    scheduling_gates: list[Named] = []
+    overhead: dict[str, Quantity] = {}
+    resources: Resources | None = None
+    host_network: bool = False
+    volumes: list[Volume] = []
+    resource_claims: list[Named] = []
+    topology_spread_constraints: list[Spread] = []
+
+
+class PodStatus(Wire):
+    phase: str = ""
+    conditions: list[Condition] = []
+
+
+class Pod(Object):
+    spec: PodSpec = field(default_factory=PodSpec)
+    status: PodStatus = field(default_factory=PodStatus)
+
+    @property
+    def finished(self) -> bool:
+        return self.status.phase in ("Succeeded", "Failed")
+
+
+class Taint(Wire):
+    key: str = ""
+    value: str = ""
+    effect: str = ""
+
+
+class NodeSpec(Wire):
+    unschedulable: bool = False
+    taints: list[Taint] = []
+
+
+class NodeStatus(Wire):
+    capacity: dict[str, Quantity] = {}
+    allocatable: dict[str, Quantity] = {}
+    conditions: list[Condition] = []
+
+
+class Node(Object):
+    spec: NodeSpec = field(default_factory=NodeSpec)
+    status: NodeStatus = field(default_factory=NodeStatus)
+
+
+class PriorityClass(Object):
+    value: int = 0
+    global_default: bool = False
+
+
+class Template(Object):
+    spec: PodSpec = field(default_factory=PodSpec)
+
+
+class WorkloadSpec(Wire):
+    template: Template = field(default_factory=Template)
+    replicas: int = 1
+    volume_claim_templates: list[Object] = []
+    parallelism: int = 1
+    completions: int | None = None
+    suspend: bool = False
+
+
+class WorkloadStatus(Wire):
+    succeeded: int = 0
+    conditions: list[Condition] = []
+
+
+class Workload(Object):
+    """A Deployment, ReplicaSet, StatefulSet or Job."""
+
+    spec: WorkloadSpec = field(default_factory=WorkloadSpec)
+    status: WorkloadStatus = field(default_factory=WorkloadStatus)

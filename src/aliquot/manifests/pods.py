@@ -1,0 +1,121 @@
+"""Reads a Pod into the model. It never raises: what is wrong with a pod stays with that pod."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from msgspec import structs
+
+from aliquot.manifests import constraints, hami_asks, kai_fractions, native, objects, records
+from aliquot.manifests.containers import Container, read_amounts, read_containers
+from aliquot.manifests.nvidia import GPU
+from aliquot.manifests.values import MAX_AMOUNT, Malformed, seconds
+from aliquot.model.cards import WHOLE_CARD, Ask, peak
+from aliquot.model.nodes import PODS
+from aliquot.model.pods import Pod, Shape
+from aliquot.model.refusals import Reason, Refusal
+
+MAX_GPU_CONTAINERS = 64
+
+
+def read_pod(source: objects.Pod, problems: list[str], *, as_if_installed: bool) -> Pod:
+    """`problems` holds what is already known to be wrong with the object, and gains what is found here."""
+    meta, spec = source.metadata, source.spec
+    containers = read_containers(spec, problems)
+    asks = _asks(meta.annotations, containers, problems)
+    slotless = [c for c in containers if c.name in asks and not c.requests.get(GPU) and not c.requests.get(native.SLOT)]
+    if as_if_installed:
+        # The kubelet calls a device plugin only for a resource that it serves, so the webhook adds one.
+        for container in slotless:
+            container.requests[native.SLOT] = 1
+        slotless = []
+    askers = sorted(asks, key=lambda name: (asks[name], name))
+    shape = Shape(_kubelet_counts(spec, containers, problems), tuple(asks[name] for name in askers))
+    repulsions = None
+    try:
+        shape = hami_asks.with_wishes(structs.replace(shape, nodes=constraints.node_filter(spec)), meta.annotations)
+    except Malformed as error:
+        problems += [] if spec.node_name else [str(error)]  # a bound pod's wishes no longer matter
+    try:
+        repulsions = constraints.repulsions(spec, meta.namespace)
+    except Malformed as error:
+        problems.append(str(error))
+    pod = Pod(
+        meta.uid,
+        meta.namespace,
+        meta.name,
+        _interned(shape),
+        askers=tuple(askers),
+        containers=tuple(container.name for container in containers),
+        labels=meta.labels,
+        priority=spec.priority or 0,
+        created=seconds(meta.creation_timestamp) if meta.creation_timestamp else 0.0,
+    )
+    if spec.node_name:
+        holds = records.read_holds(meta, containers, asks, problems)
+        return structs.replace(pod, node=spec.node_name, holds=holds, repulsions=repulsions or ())
+    blocked = _blocked(source, shape, containers, slotless, problems)
+    return structs.replace(pod, blocked=blocked, stale_record=records.has_record(meta.annotations))
+
+
+def _asks(annotations: dict[str, str], containers: Sequence[Container], problems: list[str]) -> dict[str, Ask]:
+    """By container, in spec order."""
+    asks = {}
+    for container in containers:
+        try:
+            ask = hami_asks.read_ask(container)
+        except Malformed as error:
+            problems.append(str(error))
+            ask = Ask(container.wants(GPU) or 1, WHOLE_CARD, container.span)  # the safe count if it runs anyway
+        if ask is not None:
+            asks[container.name] = ask
+    try:
+        if fraction := kai_fractions.read_ask(annotations, containers):
+            name, ask = fraction
+            if name in asks:
+                raise Malformed(f"container {name} asks for a GPU both by gpu-fraction or gpu-memory and by resources")
+            asks[name] = ask
+    except Malformed as error:
+        problems.append(str(error))
+    if len(asks) > MAX_GPU_CONTAINERS:
+        problems.append(f"{len(asks)} containers ask for a GPU, above the limit of {MAX_GPU_CONTAINERS}")
+    return asks
+
+
+def _kubelet_counts(
+    spec: objects.PodSpec, containers: Sequence[Container], problems: list[str]
+) -> tuple[tuple[str, int], ...]:
+    counted = {resource for container in containers for resource in container.requests} - hami_asks.UNCOUNTED
+    totals = {resource: peak((c.span, c.requests.get(resource, 0)) for c in containers) for resource in counted}
+    if spec.resources:
+        totals = read_amounts(spec.resources.limits, "spec.resources", problems) | totals
+        totals |= read_amounts(spec.resources.requests, "spec.resources", problems)
+    for resource, amount in read_amounts(spec.overhead, "spec.overhead", problems).items():
+        totals[resource] = totals.get(resource, 0) + amount
+    totals[PODS] = 1
+    return tuple(sorted((resource, min(amount, MAX_AMOUNT)) for resource, amount in totals.items() if amount))
+
+
+def _blocked(
+    source: objects.Pod, shape: Shape, containers: Sequence[Container], slotless: list[Container], problems: list[str]
+) -> Refusal | None:
+    if source.metadata.deletion_timestamp:
+        return Refusal(Reason.TERMINATING)
+    if gates := source.spec.scheduling_gates:
+        return Refusal(Reason.GATED, ", ".join(gate.name for gate in gates), wanted=len(gates))
+    if problems:
+        return Refusal(Reason.INVALID, problems[0])
+    if rule := constraints.unsupported_rule(source.spec):
+        return Refusal(Reason.UNSUPPORTED, rule)
+    if any(container.wants(hami_asks.REMOTE_GPU) for container in containers):
+        return Refusal(Reason.UNSUPPORTED, f"a remote GPU ({hami_asks.REMOTE_GPU})")
+    if not shape.cards.modes:
+        return Refusal(Reason.UNSUPPORTED, f"a MIG instance made on demand ({hami_asks.MODE})")
+    if slotless:
+        cause = f"container {slotless[0].name} asks for part of a card with neither {GPU} nor {native.SLOT}"
+        return Refusal(Reason.NO_SLOT, f"{cause}; add `{native.SLOT}: 1` to its limits")
+    return None
+
+
+@lru_cache(maxsize=4096)
+def _interned(shape: Shape) -> Shape:
+    return shape

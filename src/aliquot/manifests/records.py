@@ -1,0 +1,61 @@
+"""What a bound pod holds, from the best record it has, and the record that a Binding writes."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+
+from aliquot.manifests import hami_records, kai_fractions, native, objects
+from aliquot.manifests.containers import Container
+from aliquot.manifests.values import Malformed
+from aliquot.model.cards import APP, MAX_CARD_MIB, MAX_CARDS_PER_NODE, Ask, Hold, Share
+from aliquot.model.pods import Placement
+
+
+def has_record(annotations: Mapping[str, str]) -> bool:
+    return native.GRANTS in annotations or hami_records.ALLOCATED in annotations
+
+
+def read_holds(
+    meta: objects.Meta, containers: Sequence[Container], asks: dict[str, Ask], problems: list[str]
+) -> tuple[Hold, ...]:
+    """A record that cannot be read gives way to the next. What no record covers is counted from the requests."""
+    annotations = meta.annotations
+    inits = {container.name for container in containers if container.span != APP}
+    readers: dict[str, Callable[[str], list[Hold]]] = {
+        native.GRANTS: lambda text: _granted(text, containers),
+        hami_records.ALLOCATED: lambda text: hami_records.allocated_holds(text, asks, inits),
+    }
+    holds: list[Hold] = []
+    for key, read in readers.items():
+        if key in annotations and not holds:
+            try:
+                holds = read(annotations[key])
+            except Malformed as error:
+                problems.append(str(error))
+                continue
+            if holds and key == hami_records.ALLOCATED:
+                return tuple(holds)  # an init container that HAMi left out was given no card
+    holds = holds or kai_fractions.grouped_holds(meta, asks)
+    recorded = Counter(hold.container for hold in holds)
+    for name, ask in asks.items():
+        share = Share(min(ask.share.memory_mib, MAX_CARD_MIB), ask.share.portion, ask.share.cores)
+        holds += [Hold(name, share, ask.span)] * (min(ask.count, MAX_CARDS_PER_NODE) - recorded[name])
+    return tuple(holds)
+
+
+def _granted(text: str, containers: Sequence[Container]) -> list[Hold]:
+    spans = {container.name: container.span for container in containers}
+    return [
+        Hold(name, grant.share, spans.get(name, APP), grant.uuid, grant.index)
+        for name, grants in native.read_grants(text).items()
+        for grant in grants
+    ]
+
+
+def binding_annotations(placement: Placement) -> dict[str, str]:
+    pod, grants = placement.pod, placement.grants
+    annotations = {}
+    if grants or pod.stale_record:
+        annotations[native.GRANTS] = native.write_grants(grants)
+    if pod.stale_record or any(grant.uuid for given in grants.values() for grant in given):
+        annotations[hami_records.ALLOCATED] = hami_records.write_allocated(pod.containers, grants)
+    return annotations

@@ -1,0 +1,79 @@
+"""Parses the small values that Kubernetes keeps as text."""
+
+import math
+import re
+from datetime import UTC, datetime
+from fractions import Fraction
+from functools import lru_cache
+
+from aliquot.manifests.objects import Quantity
+from aliquot.model.nodes import CPU
+
+MAX_AMOUNT = 1 << 60
+
+_NUMBER = r"[+-]?(?:[0-9]{1,40}(?:\.[0-9]{0,40})?|\.[0-9]{1,40})"
+_EXPONENT = r"[eE][+-]?[0-9]{1,2}"
+_QUANTITY = re.compile(rf"({_NUMBER})(?:({_EXPONENT})|([KMGTPE]i|[numkMGTPE]))?")
+_DECIMAL = re.compile(rf"{_NUMBER}(?:{_EXPONENT})?")
+_SCALES = {
+    "": Fraction(1),
+    **{suffix: Fraction(1, 1000**power) for power, suffix in enumerate("mun", 1)},
+    **{suffix: Fraction(1000**power) for power, suffix in enumerate("kMGTPE", 1)},
+    **{f"{suffix}i": Fraction(1024**power) for power, suffix in enumerate("KMGTPE", 1)},
+}
+
+
+class Malformed(ValueError):
+    """A value that cannot be read. The message names the field and what it should hold."""
+
+    @classmethod
+    def value(cls, name: str, value: object, wanted: str) -> "Malformed":
+        return cls(f"{name} must be {wanted}, not {str(value)[:60]!r}")
+
+
+def quantity(name: str, value: Quantity) -> Fraction:
+    match = _QUANTITY.fullmatch(str(value).strip())
+    if match is None:
+        raise Malformed.value(name, value, "a quantity such as 2, 500m or 16Gi")
+    exact = Fraction(match[1] + (match[2] or "")) * _SCALES[match[3] or ""]
+    if not 0 <= exact <= MAX_AMOUNT:
+        raise Malformed.value(name, value, "between 0 and 1Ei")
+    return exact
+
+
+@lru_cache(maxsize=4096)
+def amount(resource: str, value: Quantity) -> int:
+    """In the model's unit for the resource, rounded up as Kubernetes does."""
+    exact = quantity(resource, value)
+    if "/" in resource and exact.denominator != 1:
+        raise Malformed.value(resource, value, "a whole number")
+    return min(math.ceil(exact * 1000 if resource == CPU else exact), MAX_AMOUNT)
+
+
+def decimal(text: str) -> Fraction | None:
+    return Fraction(text.strip()) if _DECIMAL.fullmatch(text.strip()) else None
+
+
+def natural_number(name: str, text: str, least: int = 0, most: int = MAX_AMOUNT) -> int:
+    if re.fullmatch(r"\+?[0-9]{1,19}", text.strip()) and least <= int(text) <= most:
+        return int(text)
+    bounds = f"from {least} to {most}" if most < MAX_AMOUNT else f"of {least} or more"
+    raise Malformed.value(name, text, f"a whole number {bounds}, with no unit")
+
+
+def boolean(name: str, text: str) -> bool:
+    """As Go reads one."""
+    if text.strip() in ("1", "t", "T", "true", "True", "TRUE"):
+        return True
+    if text.strip() in ("", "0", "f", "F", "false", "False", "FALSE"):
+        return False
+    raise Malformed.value(name, text, "true or false")
+
+
+def comma_list(text: str) -> tuple[str, ...]:
+    return tuple(item for item in map(str.strip, text.split(",")) if item)
+
+
+def seconds(moment: datetime) -> float:
+    """Unix time. A time with no zone is in UTC."""
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()

@@ -1,0 +1,73 @@
+"""Child processes that do not outlive the sandbox."""
+
+import ctypes
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from aliquot.model.errors import AliquotError
+
+LOOPBACK = "127.0.0.1"
+_PR_SET_PDEATHSIG = 1
+_START_SECONDS = 120
+_STOP_SECONDS = 8
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as sockets:
+        return [sockets.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(count)]
+
+
+def _die_with_parent() -> Callable[[], object] | None:
+    """Covers the one end that cannot be caught, SIGKILL."""
+    if sys.platform != "linux":
+        return None
+    prctl = ctypes.CDLL(None).prctl
+    return lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+class Child:
+    """Start one only from a thread that lives as long as it should."""
+
+    def __init__(self, name: str, command: Sequence[str | Path], folder: Path) -> None:
+        self.name = name
+        self.log = folder / f"{name}.log"
+        with self.log.open("ab") as log:
+            # In a process group of its own, Ctrl-C reaches only the sandbox, which stops things in order.
+            self.process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                process_group=0,
+                preexec_fn=_die_with_parent(),
+            )
+
+    def check(self) -> None:
+        if self.process.poll() is not None:
+            raise self._failure(f"ended with status {self.process.returncode}")
+
+    def wait_until(self, ready: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while not ready():
+            self.check()
+            if time.monotonic() > deadline:
+                raise self._failure(f"was not ready after {_START_SECONDS} seconds")
+            time.sleep(0.1)
+
+    def stop(self, patience: float = _STOP_SECONDS) -> None:
+        self.process.terminate()
+        try:
+            self.process.wait(patience)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+
+    def _failure(self, what: str) -> AliquotError:
+        last_lines = self.log.read_text(errors="replace").splitlines()[-3:]
+        return AliquotError("\n".join([f"{self.name} {what}. The end of {self.log}:", *last_lines]))

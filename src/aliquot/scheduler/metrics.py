@@ -1,0 +1,27 @@
+"""The scheduler's Prometheus series."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+BIND_OUTCOMES = ("bound", "refused", "conflict", "unknown")
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.leader = Gauge("aliquot_scheduler_leader", "1 while this process schedules.", registry=registry)
+        self.pending = Gauge(
+            "aliquot_scheduler_pending_pods", "Pods that wait, by reason.", ["reason"], registry=registry
+        )
+        self.binds = Counter("aliquot_scheduler_binds", "Bindings sent, by outcome.", ["outcome"], registry=registry)
+        self.bind_seconds = Histogram(
+            "aliquot_scheduler_bind_duration_seconds", "Time from sending a Binding to its outcome.", registry=registry
+        )
+        self.cycle_seconds = Histogram(
+            "aliquot_scheduler_cycle_duration_seconds",
+            "Time to decide one batch of pods.",
+            buckets=(0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5),
+            registry=registry,
+        )
+        for outcome in BIND_OUTCOMES:
+            self.binds.labels(outcome)

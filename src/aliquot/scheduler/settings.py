@@ -1,0 +1,16 @@
+"""What the user chooses about a scheduler."""
+
+from dataclasses import dataclass
+
+from aliquot.kube.credentials import Target
+from aliquot.model.policy import Policy
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    target: Target
+    names: frozenset[str]  # the values of schedulerName that it answers to
+    policy: Policy
+    listen: tuple[str, int] | None  # None: the usual port, or any if that is taken
+    lease_namespace: str
+    lease_seconds: int
