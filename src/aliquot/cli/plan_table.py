@@ -2,14 +2,14 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from itertools import cycle, groupby
+from itertools import cycle
 
 from rich.console import Console
 from rich.text import Text
 
 from aliquot.cli.common import printable
 from aliquot.cluster.plan import Plan
-from aliquot.cluster.wording import plural
+from aliquot.cluster.wording import describe_grants, plural
 from aliquot.engine.ledger import Account
 from aliquot.model.cards import Card, Load, Mode
 from aliquot.model.nodes import Node
@@ -40,7 +40,7 @@ def _lines(plan: Plan) -> Iterator[Text]:
             yield from _node(node, account, new)
         yield Text()
     if plan.placements:
-        yield from _table(("PLACED", "NODE", "GETS"), [(p.pod.key, p.node, _given(plan, p)) for p in plan.placements])
+        yield from _table(("PLACED", "NODE", "CARDS"), [(p.pod.key, p.node, _given(p)) for p in plan.placements])
     if plan.pending:
         yield from _table(("WAITING", "REASON", "WHY"), [(w.pod.key, w.reason, w.message) for w in plan.pending])
     cards = [used for _, account in accounts for used in account.used]
@@ -83,16 +83,8 @@ def _card(card: Card, used: Load, holders: list[tuple[Pod, Load]], new: set[str]
     return Text.assemble(f"{card.index:>3} ", bar, amounts, (warnings, "red"), legend)
 
 
-def _given(plan: Plan, placement: Placement) -> str:
-    node = plan.ledger.node(placement.node)
-    indexes = {card.uuid: card.index for card in node.cards} if node else {}
-    parts = []
-    for container, grants in placement.grants.items():
-        for (memory_mib, cores), alike in groupby(grants, lambda grant: (grant.memory_mib, grant.cores)):
-            cards = [str(indexes[grant.uuid] if grant.uuid else grant.index) for grant in alike]
-            amount = (f"{memory_mib} MiB" if memory_mib else "all memory") + (f" and {cores}%" if cores else "")
-            parts.append(f"{container}: {amount} of card{'s' * (len(cards) > 1)} {', '.join(cards)}")
-    return "; ".join(parts) or "no card"
+def _given(placement: Placement) -> str:
+    return "; ".join(describe_grants(placement.grants)) or "none"
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[Text]:

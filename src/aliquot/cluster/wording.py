@@ -1,9 +1,12 @@
 """Puts decisions into words."""
 
-from aliquot.model.cards import MILLION, WHOLE_CARD, WHOLE_PORTION, Ask, Grant
+from collections.abc import Iterator
+from itertools import groupby
+
+from aliquot.model.cards import MILLION, WHOLE_CARD, WHOLE_PORTION, Ask
 from aliquot.model.filters import Operator, Requirement
 from aliquot.model.nodes import CPU, MEMORY
-from aliquot.model.pods import Placement, Pod
+from aliquot.model.pods import Grants, Placement, Pod
 from aliquot.model.refusals import Reason, Refusal
 
 # Each completes "3 nodes ...", for the nodes that an earlier rule ruled out.
@@ -44,15 +47,15 @@ def describe(pod: Pod, refusal: Refusal) -> str:
 
 
 def describe_placement(placement: Placement) -> str:
-    given = [f"{name} gets {' and '.join(map(_grant, grants))}" for name, grants in placement.grants.items()]
-    return "; ".join([f"Assigned {placement.pod.key} to {placement.node}", *given])
+    return "; ".join([f"Assigned {placement.pod.key} to {placement.node}", *describe_grants(placement.grants)])
 
 
-def _grant(grant: Grant) -> str:
-    if grant.uuid is None and grant.index is None:
-        return "a whole card"
-    compute = f" with {grant.cores}% of compute" if grant.cores else ""
-    return f"{grant.memory_mib} MiB{compute} on {grant.uuid or f'card {grant.index}'}"
+def describe_grants(grants: Grants) -> Iterator[str]:
+    for container, given in grants.items():
+        for (memory_mib, cores), alike in groupby(given, lambda grant: (grant.memory_mib, grant.cores)):
+            cards = [grant.uuid or ("a card" if grant.index is None else f"card {grant.index}") for grant in alike]
+            amount = (f"{memory_mib} MiB" if memory_mib else "all memory") + (f" and {cores}%" if cores else "")
+            yield f"{container} gets {amount} of {', '.join(cards)}"
 
 
 def plural(count: int, noun: str) -> str:
@@ -123,7 +126,7 @@ def _kind_of_card(pod: Pod, ask: Ask, refusal: Refusal) -> str | None:
     best = f"the best node, {refusal.node}, has {refusal.cards_found}"
     match refusal.reason:
         case Reason.GPU_COUNT if not refusal.cards_found:
-            return f"{cards}; none of the {plural(refusal.nodes, 'node')} has any"
+            return f"{cards}; 0 of {plural(refusal.nodes, 'node')} have any"
         case Reason.GPU_COUNT:
             return (
                 f"{ask.count} distinct cards on one node; the largest node, {refusal.node}, has {refusal.cards_found}"
@@ -145,10 +148,10 @@ def _kind_of_card(pod: Pod, ask: Ask, refusal: Refusal) -> str | None:
         case Reason.GPU_NUMA:
             return f"{cards} with room on one NUMA node; {best}"
         case Reason.GPU_SLOTS:
-            return f"a free slot on {cards}; {best}, and the next card has all its {refusal.wanted} slots in use"
+            return f"a free slot on {cards}; {best}, and its next card has all {refusal.wanted} slots in use"
         case Reason.GPU_EXCLUSIVE:
             users = plural(refusal.wanted - refusal.available, "container")
-            return f"{cards} to itself; {best}, and the next card has {users} on it"
+            return f"{cards} to itself; {best}, and its next card has {users} on it"
     return None
 
 
@@ -166,8 +169,8 @@ def _room_on_card(ask: Ask, refusal: Refusal) -> str:
     if ask.count == 1:
         text += f"; the most free is {refusal.available}{unit}, on {refusal.node}"
     else:
-        text += f"; the best node, {refusal.node}, has {refusal.cards_found} such cards"
-        text += f", and its best {ask.count} have {refusal.available}{unit} or more free"
+        text += f"; the best node, {refusal.node}, has {refusal.cards_found}"
+        text += f", and its next card has {refusal.available}{unit} free"
     if refusal.largest is not None and refusal.largest < refusal.wanted:
         text += f", and the largest card has {refusal.largest}{unit}"
     return text

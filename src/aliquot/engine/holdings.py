@@ -14,7 +14,23 @@ _STEPS = 2000
 
 Loads = dict[int, Load]  # by the card's position on the node
 _Shares = list[tuple[Span, Share]]
-_Bundle = dict[str, _Shares]  # holds that are on one card, by pod UID
+
+
+class _Bundle:
+    """Holds that are on one card."""
+
+    def __init__(self) -> None:
+        self.shares: dict[str, _Shares] = defaultdict(list)  # by pod UID
+        self.labelled = False  # by a group or a UUID, so it is not the card of another label
+
+    def load_on(self, card: Card) -> Load:
+        total = Load()
+        for shares in self.shares.values():
+            total = total.plus(peak_load(card, shares))
+        return total
+
+    def is_apart_from(self, other: "_Bundle") -> bool:
+        return (self.labelled and other.labelled) or not self.shares.keys().isdisjoint(other.shares)
 
 
 def named_loads(cards: Sequence[Card], pod: Pod) -> Loads | None:
@@ -34,13 +50,12 @@ def settle(cards: Sequence[Card], pods: Iterable[Pod]) -> dict[str, Loads]:
     if not cards:
         return {pod.uid: {} for pod in pods}
     on_card, unnamed = _bundles(cards, pods)
-    used = [_load(card, bundle) for card, bundle in zip(cards, on_card, strict=True)]
-    for bundle, position in zip(unnamed, _Guess(cards, used, unnamed).positions(), strict=True):
-        for uid, shares in bundle.items():
-            on_card[position].setdefault(uid, []).extend(shares)
+    for bundle, position in zip(unnamed, _Guess(cards, on_card, unnamed).positions(), strict=True):
+        for uid, shares in bundle.shares.items():
+            on_card[position].shares[uid] += shares
     loads: dict[str, Loads] = {pod.uid: {} for pod in pods}
     for position, bundle in enumerate(on_card):
-        for uid, shares in bundle.items():
+        for uid, shares in bundle.shares.items():
             loads[uid][position] = peak_load(cards[position], shares)
     return loads
 
@@ -60,14 +75,15 @@ def _bundles(cards: Sequence[Card], pods: list[Pod]) -> tuple[list[_Bundle], lis
         for hold in pod.holds
         if hold.group is not None and (position := _position(cards, hold)) is not None
     }
-    on_card: list[_Bundle] = [{} for _ in cards]
-    unnamed: dict[object, _Bundle] = defaultdict(dict)
+    on_card: list[_Bundle] = [_Bundle() for _ in cards]
+    unnamed: dict[object, _Bundle] = defaultdict(_Bundle)
     for pod in pods:
         for hold, own_key in _numbered(pod):
             position = _position(cards, hold) if hold.group is None else group_cards.get(hold.group)
             bundle = unnamed[hold.group or hold.uuid or own_key] if position is None else on_card[position]
-            bundle.setdefault(pod.uid, []).append((hold.span, hold.share))
-    return on_card, sorted(unnamed.values(), key=lambda bundle: _load(cards[0], bundle), reverse=True)
+            bundle.shares[pod.uid].append((hold.span, hold.share))
+            bundle.labelled |= bool(hold.group or (hold.uuid and position is None))
+    return on_card, sorted(unnamed.values(), key=lambda bundle: bundle.load_on(cards[0]), reverse=True)
 
 
 def _numbered(pod: Pod) -> Iterator[tuple[Hold, tuple[str, int]]]:
@@ -83,19 +99,13 @@ def _numbered(pod: Pod) -> Iterator[tuple[Hold, tuple[str, int]]]:
             lasting += 1
 
 
-def _load(card: Card, bundle: _Bundle) -> Load:
-    total = Load()
-    for shares in bundle.values():
-        total = total.plus(peak_load(card, shares))
-    return total
-
-
 class _Guess:
     """Finds cards for the unnamed bundles without overfilling any, or failing that, overfilling the emptiest."""
 
-    def __init__(self, cards: Sequence[Card], used: list[Load], bundles: list[_Bundle]) -> None:
+    def __init__(self, cards: Sequence[Card], on_card: list[_Bundle], bundles: list[_Bundle]) -> None:
         self._cards = cards
-        self._used = used
+        self._on_card = on_card
+        self._used = [bundle.load_on(card) for card, bundle in zip(cards, on_card, strict=True)]
         self._bundles = bundles
         self._chosen: list[int] = []
 
@@ -123,22 +133,23 @@ class _Guess:
     def _fitting(self) -> list[int]:
         """Cards with room for the next bundle, one of each sort, likeliest first."""
         bundle = self._bundles[len(self._chosen)]
-        beside = {at for at, other in zip(self._chosen, self._bundles, strict=False) if other.keys() & bundle.keys()}
+        placed = [*enumerate(self._on_card), *zip(self._chosen, self._bundles, strict=False)]
+        beside = {at for at, other in placed if bundle.is_apart_from(other)}
         sorts: dict[object, int] = {}
         for at, card in enumerate(self._cards):
-            after = self._used[at].plus(_load(card, bundle))
+            after = self._used[at].plus(bundle.load_on(card))
             if after.memory_mib <= card.memory_mib and after.cores <= card.cores and after.slots <= card.slots:
                 sorts.setdefault((card.memory_mib, card.healthy, self._used[at], at in beside), at)
-        # A pod's cards are distinct where they can be. Assuming a healthy card errs on the side of less room.
+        # Bundles stay apart where they can. Assuming a healthy card errs on the side of less room.
         return sorted(sorts.values(), key=lambda at: (at in beside, not self._cards[at].healthy, self._room(at)))
 
     def _room(self, at: int) -> int:
         return self._cards[at].memory_mib - self._used[at].memory_mib
 
     def _push(self, at: int) -> None:
-        self._used[at] = self._used[at].plus(_load(self._cards[at], self._bundles[len(self._chosen)]))
+        self._used[at] = self._used[at].plus(self._bundles[len(self._chosen)].load_on(self._cards[at]))
         self._chosen.append(at)
 
     def _pop(self) -> None:
         at = self._chosen.pop()
-        self._used[at] = self._used[at].plus(_load(self._cards[at], self._bundles[len(self._chosen)]), -1)
+        self._used[at] = self._used[at].plus(self._bundles[len(self._chosen)].load_on(self._cards[at]), -1)

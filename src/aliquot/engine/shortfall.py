@@ -122,15 +122,15 @@ class _Sieve:
         }
         for reason, passes in fit.rules(ask.share, cards, memory_mib, alone):
             wanted, free, size = figures[reason]
-            # The card that decides is the one that would have been the last of the ask's `count`.
-            margin = np.where(passing, free - wanted, _LEAST)
-            deciding = np.argsort(margin, axis=1, kind="stable")[:, -ask.count]
-            at, node = self._closest(margin[np.arange(len(margin)), deciding])
-            card = at, deciding[at]
+            # The closest node has the most cards that pass, and then the card that fails by the least.
+            margin = np.where(passing & ~passes, free - wanted, _LEAST + 1)
             passing = passing & passes
+            found = passing.sum(axis=1)
+            at, node = self._closest(np.where(found == found[self.left].max(), margin.max(axis=1), _LEAST))
+            card = at, margin[at].argmax()
             big_enough = ((eligible & (size >= wanted)).sum(axis=1) >= ask.count)[self.left].any()
             yield (
-                passing.sum(axis=1) >= ask.count,
+                found >= ask.count,
                 Refusal(
                     reason,
                     wanted=int(wanted[card]),
@@ -138,7 +138,7 @@ class _Sieve:
                     largest=None if big_enough else int((size * eligible)[self.left].max()),
                     node=node.name,
                     ask=index,
-                    cards_found=int(passing[at].sum()),
+                    cards_found=int(found[at]),
                     eviction_could_help=bool(big_enough),
                 ),
             )

@@ -35,6 +35,7 @@ class Stranding:
         self._cpu = np.array([min(d.cpu_milli, _MOST_CPU) for d in demands], np.int64)
         self._count = np.array([d.count for d in demands], np.int64)
         self._cores = np.array([d.share.cores for d in demands], np.int64)
+        self._any_cores = bool(self._cores.any())
         by_kind = np.array([_on_kind(kind, weights) for kind in columns.kinds], np.int64).reshape(
             len(columns.kinds), -1, 3
         )
@@ -86,7 +87,10 @@ class Stranding:
     def _takes(self, cards: Cards, free: Ints) -> Mask:
         """[row, card, shape]: whether the card has room for the shape."""
         free_mib = np.where(free > 0, cards.free_mib, -1)
-        return (free_mib[..., None] >= self._memory[cards.kind]) & (cards.free_cores[..., None] >= self._cores)
+        takes: Mask = free_mib[..., None] >= self._memory[cards.kind]
+        if self._any_cores:
+            takes &= cards.free_cores[..., None] >= self._cores
+        return takes
 
     def _measure(self, rows: Ints, free_gpu: Ints, usable: Ints, usable_cards: Ints, free_cpu: Ints) -> Ints:
         cpu = np.minimum(np.maximum(free_cpu, 0), _MOST_CPU)[:, None]

@@ -1,0 +1,173 @@
+import json
+from pathlib import Path
+
+import pytest
+import ryaml
+
+from tests.support.objects import granted, node, pod, with_meta
+from tests.support.planning import Result, run
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+OBJECTS = [
+    node("a", 16000),
+    granted("old", "a-0", 4000),
+    pod("new", mem=8000),
+    pod("huge", mem=9000, spec={"priority": -1}),
+]
+YAML = "---\n".join(map(ryaml.dumps, OBJECTS))
+
+
+def planned(*arguments, **options):
+    done = run("plan", "-o", "json", *arguments, **options)
+    assert done.returncode == 0, done.stderr
+    return Result(json.loads(done.stdout), done.stderr)
+
+
+def test_the_json_of_the_contract():
+    result = planned("-", "--now", "2026-06-01T12:00:00Z", input=YAML)
+    annotations = result.placed["new"].pop("annotations")
+    assert result.json == {
+        "placements": [
+            {
+                "pod": "default/new",
+                "node": "a",
+                "containers": {"main": [{"uuid": "GPU-a-0", "memory_mib": 8000, "cores": 0}]},
+                "claims": {},
+                "remote_server": None,
+                "after": [],
+            }
+        ],
+        "evictions": [],
+        "pending": [
+            {
+                "pod": "default/huge",
+                "reason": "GpuMemory",
+                "message": "needs 9000 MiB on one card; the most free is 4000 MiB, on a",
+            }
+        ],
+        "queues": [],
+    }
+    assert sorted(annotations) == ["aliquot.io/grants", "hami.io/vgpu-devices-allocated"]
+    assert "as if" in result.warnings
+
+
+def test_the_table_shows_who_holds_each_card():
+    lines = run("plan", "-", input=YAML).stdout.splitlines()
+    assert "  0 ██████▒▒▒▒▒▒▒▒▒▒▒▒······  12000/16000  MiB   0%  █ default/old  ▒ +default/new" in lines
+    assert lines[-1] == "1 pod placed, 1 waiting; 1 of 1 card in use"
+
+
+def test_names_stay_text_on_a_terminal():
+    hostile = json.dumps([node("a", 16000), pod("[bold]x\x1b[2J", mem=1)])
+    printed = run("plan", "-", input=hostile).stdout
+    assert "[bold]x\\x1b[2J" in printed
+    assert "\x1b" not in printed
+
+
+def typed_list(kind):
+    items = [
+        {k: v for k, v in item.items() if k not in ("kind", "apiVersion")} for item in OBJECTS if item["kind"] == kind
+    ]
+    return json.dumps({"apiVersion": "v1", "kind": f"{kind}List", "items": items})
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        pytest.param(YAML.replace("\n", "\r\n").encode("utf-8-sig"), id="BOM and CRLF"),
+        pytest.param(YAML.encode("utf-16"), id="UTF-16"),
+        pytest.param(f"# caf\xe9\n{YAML}".encode("cp1252"), id="Windows-1252"),
+        pytest.param(f"---\n# nothing\n---\n{YAML}---\nkind: Service\n---\n".encode(), id="empty documents"),
+        pytest.param(ryaml.dumps({"kind": "List", "items": OBJECTS}).encode(), id="List"),
+        pytest.param(json.dumps({"kind": "List", "items": OBJECTS}, indent="\t").encode(), id="JSON"),
+        pytest.param(f"{typed_list('Node')}\n{typed_list('Pod')}".encode(), id="typed lists"),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, content):
+    (tmp_path / "cluster.yaml").write_bytes(content)
+    result = planned(tmp_path)
+    assert (result.grants("new"), list(result.pending)) == ([("GPU-a-0", 8000, 0)], ["huge"])
+
+
+def test_what_the_api_server_would_fill_in_may_be_missing():
+    text = """
+kind: Node
+metadata: {name: a, labels: {nvidia.com/gpu.memory: 16000, spot: true}}
+status: {capacity: {cpu: 4, nvidia.com/gpu: 1}}
+---
+kind: Pod
+metadata: {name: p, creationTimestamp: null, labels: null, annotations: {gpu-fraction: 0.25}}
+spec: {nodeSelector: {spot: true}, containers: [{name: main, resources: {limits: {cpu: 0.5}, requests: null}}]}
+"""
+    assert planned("-", input=text).grants("p") == [(None, 4000, 0)]
+
+
+def test_the_later_of_two_objects_wins_and_a_shared_uid_joins_nothing(tmp_path):
+    (tmp_path / "1.json").write_text(json.dumps([node("a", 16000), pod("p", mem=1)]))
+    (tmp_path / "2.json").write_text(json.dumps([with_meta(pod(name, mem=2), uid="same") for name in "pq"]))
+    result = planned(tmp_path)
+    assert result.grants("p") == result.grants("q") == [("GPU-a-0", 2, 0)]
+
+
+def test_an_object_of_the_wrong_form_stops_no_other():
+    bad_pod = pod("bad", spec={"tolerations": "all"})
+    bad_running = granted("old", "a-0", 15000, spec={"volumes": 3})
+    objects = [
+        node("a", 16000),
+        node("b", 16000, taints="none"),
+        bad_pod,
+        bad_running,
+        pod("p", mem=1000),
+        pod("q", mem=1),
+    ]
+    result = planned("-", input=json.dumps([*objects, {"kind": "Pod"}]))
+    assert result.why("bad") == "InvalidRequest: spec.tolerations must be a list, not 'all'"
+    assert (list(result.placed), result.pending["q"]["reason"]) == (["p"], "GpuMemory")
+    for warning in ("Node b: skipped: spec.taints", "Pod default/old: counted", "no metadata.name"):
+        assert warning in result.warnings
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("kind: Pod\nmetadata:\n\tname: x\n", "line 3"),
+        ('kind: Pod\nmetadata: {name: "cut', "line 2"),
+        ('{"kind": "List",\n "items": [', "line "),
+        ("kind: Pod\nmetadata:\n  name: {{ .Release.Name }}\n", "line 3: an unrendered template"),
+        ("NAME   READY\nchat   1/1\n", "-o yaml"),
+        ("a: 1\n\0", "line 2: not a text file"),
+        pytest.param("a: " + "[" * 100_000, "nested deeper", id="deep brackets"),
+        pytest.param("- " * 100_000 + "a", "nested deeper", id="deep lists"),
+    ],
+)
+def test_unreadable_input(tmp_path, content, message):
+    (tmp_path / "bad.yaml").write_text(content)
+    done = run("plan", tmp_path / "bad.yaml")
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    assert "bad.yaml" in done.stderr
+    assert message in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["absent.yaml"], "absent.yaml: No such file"),
+        (["."], "no .yaml"),
+        ([], "give a file"),
+        (["-", "--now", "noon"], "--now"),
+        (["-", "-o", "xml"], "xml"),
+        (["--live", "--kubeconfig", "absent"], "absent: no such kubeconfig"),
+    ],
+)
+def test_bad_usage(tmp_path, arguments, message):
+    done = run("plan", *arguments, cwd=tmp_path, input="")
+    assert done.returncode == 2
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_the_example_shows_every_way_of_asking():
+    result = planned(EXAMPLES)
+    assert "warning" not in result.warnings
+    assert {"chat-0", "notebook", "train-0"} <= {name.partition("/")[2] for name in result.placed}
+    assert [entry["reason"] for entry in result.json["pending"]] == ["GpuMemory"]

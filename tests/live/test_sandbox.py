@@ -1,0 +1,84 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+from aliquot.sandbox.children import Child
+from tests.support.cluster import eventually
+from tests.support.objects import container, pod, workload
+from tests.support.planning import command, run
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="looks for leftover processes in /proc")
+
+
+def processes_using(folder):
+    found = []
+    for process in Path("/proc").glob("[0-9]*/cmdline"):
+        try:
+            found += [process] * (str(folder).encode() in process.read_bytes())
+        except OSError:
+            continue
+    return found
+
+
+@pytest.fixture
+def start_sandbox(programs, tmp_path):
+    started = []
+
+    def start():
+        (tmp_path / "sandbox.log").unlink(missing_ok=True)
+        started.append(Child("sandbox", command("sandbox", "--dir", tmp_path / "state"), tmp_path))
+        started[-1].wait_until(lambda: "Ctrl-C" in started[-1].log.read_text())
+        return started[-1]
+
+    yield start
+    for child in started:
+        child.stop(patience=20)
+
+
+def test_the_sandbox_as_a_user_meets_it(programs, tmp_path, start_sandbox):
+    state = tmp_path / "state"
+
+    def kubectl(*arguments, **options):
+        flags = ["--kubeconfig", state / "kubeconfig", "--cache-dir", tmp_path / "cache"]
+        return subprocess.check_output([programs / "kubectl", *flags, *arguments], text=True, timeout=60, **options)
+
+    sandbox = start_sandbox()
+    description = json.loads((state / "sandbox.json").read_text())
+    assert description["dashboard"] is None
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(description["metrics"][0]) as reply:
+        assert b"aliquot_scheduler_leader 1.0" in reply.read()
+    assert "another sandbox" in run("sandbox", "--dir", state).stderr
+
+    printed = [line for line in sandbox.log.read_text().splitlines() if line.startswith("  ")]
+    environment = os.environ | {"HOME": str(tmp_path), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    tried = subprocess.run(["sh", "-e"], input="\n".join(printed), text=True, env=environment, capture_output=True)
+    assert tried.returncode == 0, tried.stderr
+    kubectl("wait", "--for=condition=Ready", "pod/chat")
+
+    brief = container(gpu=4) | {"env": [{"name": "SANDBOX_RUN_SECONDS", "value": "0.5"}]}
+    job = workload("Job", "train", pod("", brief, spec={"restartPolicy": "Never"}), parallelism=2, completions=2)
+    kubectl("delete", "pod", "chat")
+    kubectl("create", "-f", "-", input=json.dumps(job))
+    kubectl("wait", "--for=condition=Complete", "job/train", "--timeout=50s")
+
+    sandbox.process.send_signal(signal.SIGINT)
+    assert sandbox.process.wait(30) == 0
+    assert (processes_using(state), (state / "sandbox.json").exists()) == ([], False)
+
+    sandbox = start_sandbox()
+    assert "train" in kubectl("get", "jobs")
+    assert processes_using(state)
+    sandbox.process.kill()
+    eventually(lambda: not processes_using(state), seconds=10)
+
+
+def test_the_sandbox_spares_a_kubeconfig_that_is_not_its_own(tmp_path):
+    (tmp_path / "kubeconfig").write_text("precious")
+    assert run("sandbox", "--dir", tmp_path).returncode == 2
+    assert (tmp_path / "kubeconfig").read_text() == "precious"

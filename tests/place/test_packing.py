@@ -1,0 +1,67 @@
+import pytest
+
+from aliquot.engine.mix import MOST_DEMANDS, Mix
+from aliquot.model.cards import Ask, Share
+from aliquot.model.pods import Shape
+from aliquot.model.policy import Policy
+from tests.support.objects import bare_node, granted, node, pod
+from tests.support.planning import plan
+
+NODE_POLICY, CARD_POLICY = "hami.io/node-scheduler-policy", "hami.io/gpu-scheduler-policy"
+PART_USED = [node("a", 16000, 16000), node("b", 16000, 16000), granted("old", "b-1", 4000)]
+
+
+@pytest.mark.parametrize(
+    ("policy", "annotations", "card"),
+    [
+        (Policy.BINPACK, {}, "b-1"),
+        (Policy.SPREAD, {}, "a-0"),
+        (Policy.DEFAULT, {NODE_POLICY: "spread"}, "a-0"),
+        (Policy.SPREAD, {NODE_POLICY: "binpack"}, "b-0"),
+        (Policy.SPREAD, {NODE_POLICY: "binpack", CARD_POLICY: "binpack"}, "b-1"),
+        (Policy.BINPACK, {CARD_POLICY: "spread"}, "b-0"),
+        (Policy.BINPACK, {CARD_POLICY: "mutex,binpack"}, "b-0"),
+    ],
+)
+def test_a_pods_annotation_overrides_the_policy(policy, annotations, card):
+    assert plan(*PART_USED, pod("p", mem=4000, annotations=annotations), policy=policy).cards("p") == [card]
+
+
+@pytest.mark.parametrize(("weights", "card"), [("slot=0,core=0,memory=1", "a-0"), ("slot=0,core=1,memory=0", "a-1")])
+def test_scoring_weights(weights, card):
+    asking = pod("p", mem=1, annotations={CARD_POLICY: "binpack", "hami.io/device-scoring-weights": weights})
+    assert plan(node("a", 16000, 16000), granted("m", "a-0", 8000), granted("c", "a-1", 1, 50), asking).cards("p") == [
+        card
+    ]
+
+
+def test_the_default_keeps_gaps_that_the_usual_pods_can_use():
+    # The tightest fit for the first pod would leave 4000 MiB, which no later pod can use.
+    cluster = [node("a", 6000, 8000), pod("first", mem=2000), *(pod(f"later-{n}", mem=6000) for n in range(2))]
+    assert not plan(*cluster).pending
+
+
+def test_the_default_keeps_cpu_for_free_cards():
+    result = plan(
+        node("a", 16000, room={"cpu": 8}), node("b", 16000), pod("cpu", cpu=8), *(pod(n, gpu=1, cpu=4) for n in "xy")
+    )
+    assert (result.node("cpu"), result.pending) == ("b", {})
+
+
+def test_the_default_keeps_a_whole_node_for_wide_pods():
+    fleet = [node("a", 16000, 16000), node("b", 16000, 16000, 16000)]
+    assert not plan(*fleet, pod("narrow", gpu=1), pod("wide-0", gpu=2), pod("wide-1", gpu=2)).pending
+
+
+def test_a_pod_with_no_card_prefers_a_node_with_none():
+    assert plan(node("a", 16000), bare_node("b"), pod("p", cpu=1)).node("p") == "b"
+
+
+def test_free_form_requests_make_a_bounded_number_of_weights():
+    mix = Mix()
+    for mib in range(1, 5000):
+        mix.count(Shape(asks=(Ask(1, Share(mib)),)), 1)
+    mix.count(Shape(asks=(Ask(1, Share(4001)),)), 100)
+    weights = mix.weigh()
+    assert len(weights) == MOST_DEMANDS
+    assert max(weights, key=weights.get).share == Share(4001)

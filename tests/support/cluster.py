@@ -1,0 +1,135 @@
+"""A test's hands on a real API server, and on scheduler processes."""
+
+import http.client
+import json
+import ssl
+import threading
+import time
+import urllib.request
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
+
+from aliquot.sandbox.children import Child, free_ports
+from tests.support.objects import GRANTS
+from tests.support.planning import command
+
+PODS = "/api/v1/namespaces/default/pods"
+LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases"
+LEASE = f"{LEASES}/aliquot-scheduler"
+
+
+def eventually(check, seconds=60):
+    """The first true result of `check`."""
+    deadline = time.monotonic() + seconds
+    while not (result := check()):
+        assert time.monotonic() < deadline, f"still {result!r} after {seconds} seconds"
+        time.sleep(0.1)
+    return result
+
+
+def path_of(item):
+    version = item["apiVersion"]
+    namespace = item["metadata"].get("namespace")
+    kind = item["kind"].lower()
+    plural = kind + ("es" if kind.endswith("s") else "s")
+    return f"/api{'s' * ('/' in version)}/{version}{f'/namespaces/{namespace}' if namespace else ''}/{plural}"
+
+
+class Cluster:
+    def __init__(self, plane):
+        self.plane = plane
+        self.kubeconfig = plane.kubeconfig
+        self._tls = ssl.create_default_context(cafile=plane.certificate)
+        self._local = threading.local()
+
+    def request(self, method, path, body=None, *, allow=()):
+        if not hasattr(self._local, "connection"):
+            self._local.connection = http.client.HTTPSConnection(urlsplit(self.plane.server).netloc, context=self._tls)
+        content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        headers = {"Authorization": f"Bearer {self.plane.token}", "Content-Type": content_type}
+        self._local.connection.request(method, path, body and json.dumps(body), headers)
+        response = self._local.connection.getresponse()
+        reply = json.loads(response.read())
+        assert response.status < 300 or response.status in allow, reply
+        return reply
+
+    def create(self, *items):
+        if len(items) < 50:
+            return [self.request("POST", path_of(item), item) for item in items]
+        with ThreadPoolExecutor(8) as threads:
+            return list(threads.map(lambda item: self.request("POST", path_of(item), item), items))
+
+    def pod(self, name):
+        return self.request("GET", f"{PODS}/{name}")
+
+    def pods(self):
+        return {pod["metadata"]["name"]: pod for pod in self.request("GET", PODS)["items"]}
+
+    def bound(self):
+        return {name: pod for name, pod in self.pods().items() if pod["spec"].get("nodeName")}
+
+    def delete_pod(self, name):
+        self.request("DELETE", f"{PODS}/{name}?gracePeriodSeconds=0")
+
+    def grants(self, name):
+        """Waits for the pod to be bound."""
+        eventually(lambda: self.pod(name)["spec"].get("nodeName"))
+        return json.loads(self.pod(name)["metadata"]["annotations"][GRANTS])["containers"]
+
+    def condition(self, name, containing=""):
+        """Waits for the pod to be marked as not scheduled."""
+
+        def marked():
+            conditions = self.pod(name)["status"].get("conditions", [])
+            return [c for c in conditions if c["type"] == "PodScheduled" and containing in c.get("message", "\0")]
+
+        condition = eventually(marked)[0]
+        assert condition["status"] == "False"
+        return condition
+
+    def events(self, name):
+        found = self.request("GET", f"/api/v1/namespaces/default/events?fieldSelector=involvedObject.name%3D{name}")
+        return [(event["reason"], event["message"]) for event in found["items"]]
+
+    def promised_mib(self):
+        """By card, from the pods' annotations alone."""
+        promised = Counter()
+        for pod in self.bound().values():
+            for grants in json.loads(pod["metadata"]["annotations"][GRANTS])["containers"].values():
+                for grant in grants:
+                    promised[grant["uuid"]] += grant["memory_mib"]
+        return promised
+
+    def clear(self):
+        for path in (f"{PODS}?gracePeriodSeconds=0", "/api/v1/nodes", "/api/v1/namespaces/default/events"):
+            self.request("DELETE", path)
+        self.request("DELETE", LEASE, allow=[404])
+
+
+class Scheduler:
+    def __init__(self, folder, kubeconfig, *flags):
+        self.address = f"127.0.0.1:{free_ports(1)[0]}"
+        arguments = ["scheduler", "--kubeconfig", kubeconfig, "--listen", self.address, *flags]
+        self.child = Child(f"scheduler-{self.address.rpartition(':')[2]}", command(*arguments), folder)
+        self.process = self.child.process
+
+    def get(self, path):
+        """The reply's text, or nothing if it is not a success."""
+        try:
+            opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            with opener.open(f"http://{self.address}{path}", timeout=5) as reply:
+                return reply.read().decode()
+        except OSError:
+            return ""
+
+    def wait_until(self, role):
+        self.child.wait_until(lambda: self.get("/readyz") == f"{role}\n")
+        return self
+
+    def metric(self, series):
+        lines = (line.rpartition(" ") for line in self.get("/metrics").splitlines())
+        return next((float(value) for name, _, value in lines if name == series), None)
+
+    def logs(self):
+        return [json.loads(line) for line in self.child.log.read_text().splitlines()]

@@ -1,0 +1,50 @@
+"""Runs `plan` in this process, and the command line in another."""
+
+import json
+import subprocess
+import sys
+from datetime import UTC, datetime
+
+from aliquot.cluster.plan import make_plan
+from aliquot.manifests.documents import Document
+from aliquot.manifests.inputs import Inputs
+from aliquot.model.policy import Policy
+
+NOW = datetime(2026, 6, 1, 12, tzinfo=UTC)
+
+
+class Result:
+    """The JSON of a plan, by pod name. Pods of the default namespace go by their name alone."""
+
+    def __init__(self, printed, warnings=()):
+        self.json = printed
+        self.warnings = warnings
+        self.placed = {entry["pod"].removeprefix("default/"): entry for entry in printed["placements"]}
+        self.pending = {entry["pod"].removeprefix("default/"): entry for entry in printed["pending"]}
+
+    def node(self, name):
+        return self.placed[name]["node"]
+
+    def grants(self, name, container="main"):
+        return [(g["uuid"], g["memory_mib"], g["cores"]) for g in self.placed[name]["containers"][container]]
+
+    def cards(self, name, container="main"):
+        return [uuid.removeprefix("GPU-") for uuid, _, _ in self.grants(name, container)]
+
+    def why(self, name):
+        return f"{self.pending[name]['reason']}: {self.pending[name]['message']}"
+
+
+def plan(*objects, policy=Policy.DEFAULT):
+    warnings = []
+    inputs = Inputs(warnings.append)
+    inputs.add(Document("test", item["apiVersion"], item["kind"], item) for item in objects)
+    return Result(json.loads(json.dumps(make_plan(inputs, NOW, policy).as_json())), warnings)
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "aliquot", *map(str, arguments)]
+
+
+def run(*arguments, **options):
+    return subprocess.run(command(*arguments), capture_output=True, encoding="utf-8", timeout=120, **options)
