@@ -130,7 +130,7 @@ def test_an_object_of_the_wrong_form_stops_no_other():
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("kind: Pod\nmetadata:\n\tname: x\n", "line 3"),
+        ("kind: Pod\nmetadata:\n\tname: x\n", "line 3: indented with a tab"),
         ('kind: Pod\nmetadata: {name: "cut', "line 2"),
         ('{"kind": "List",\n "items": [', "line "),
         ("kind: Pod\nmetadata:\n  name: {{ .Release.Name }}\n", "line 3: an unrendered template"),
@@ -164,6 +164,11 @@ def test_bad_usage(tmp_path, arguments, message):
     assert done.returncode == 2
     assert message in done.stderr
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(("text", "warning"), [("", "is empty"), ("kind: pod", "it is spelt Pod"), ("a: 1", "no kind")])
+def test_input_that_holds_nothing_gets_a_warning(text, warning):
+    assert warning in planned("-", input=text).warnings
 
 
 def test_the_example_shows_every_way_of_asking():

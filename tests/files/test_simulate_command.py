@@ -47,7 +47,7 @@ def test_figures_placements_and_plot(simulate, tmp_path):
         NODES.replace(",", ";").replace("\n", "\r\n").encode("utf-8-sig"),
         NODES.replace(",", "\t").encode("utf-16"),
         "Our nodes, June\n\n" + NODES.replace("\nn1", "\n,,,,\nn1"),
-        'Model,GPU,SN,"CPU_milli",memory_mib\nV100, 2 ,n0,8000.0,1024\nV100M16,1,n1,8000,1024',
+        'Model,GPU,SN,"CPU_milli",memory_mib\nV100, 2 ,n0,8000.0,1024\nV100M16,1,n1,8.0E+03,1024',
     ],
 )
 def test_csv_as_people_save_it(simulate, nodes):
@@ -63,6 +63,8 @@ def test_csv_as_people_save_it(simulate, nodes):
         ({"nodes": NODES.replace("n1,8000", "n1,8.000")}, [], "nodes.csv: line 3: cpu_milli"),
         ({"nodes": NODES.replace("n1,8000", "n1,8,000")}, [], "nodes.csv: line 3: 6 values"),
         ({"nodes": NODES.replace("n1", "n0")}, [], "nodes.csv: line 3: the node 'n0' appears twice"),
+        ({"nodes": NODES + "Total,16000,2048,3,"}, [], "nodes.csv: line 4: this looks like a row of totals"),
+        ({"nodes": NODES + "n2,8000,1024,1"}, [], "nodes.csv: line 4: 4 values"),
         ({"nodes": ""}, [], "nodes.csv: no header"),
         ({}, ["--demand", "nan"], "--demand"),
         ({}, ["--plot", "out.docx"], "must end in"),

@@ -87,12 +87,14 @@ def test_a_search_that_cannot_end_is_cut_short_and_stops_nobody():
         (
             [node("a", 16000), granted("x", "a-0", 1)],
             {"mem": 40000},
-            "GpuMemory: needs 40000 MiB on one card; the most free is 15999 MiB, on a, and the largest card has 16000 MiB",
+            "GpuMemory: needs 40000 MiB on one card; the most free is 15999 MiB, on a, "
+            "and the largest card has 16000 MiB",
         ),
         (
             [node("a", 16000, 16000), granted("x", "a-0", 9000)],
             {"gpu": 2, "percent": 50},
-            "GpuMemory: needs 8000 MiB (50%) on each of 2 cards; the best node, a, has 1, and its next card has 7000 MiB free",
+            "GpuMemory: needs 8000 MiB (50%) on each of 2 cards; the best node, a, has 1, "
+            "and its next card has 7000 MiB free",
         ),
         (
             [node("a", 16000), granted("x", "a-0", 1, 80)],
@@ -128,7 +130,8 @@ def test_a_search_that_cannot_end_is_cut_short_and_stops_nobody():
         (
             [node("a", 16000, model="T4"), node("cpu")],
             {"mem": 1, "annotations": {"nvidia.com/use-gputype": "H100"}},
-            "GpuModel: needs 1 card of model H100; the best node, a, has 0 among its T4 (ruled out: 1 node with too few cards)",
+            "GpuModel: needs 1 card of model H100; the best node, a, has 0 among its T4 "
+            "(ruled out: 1 node with too few cards)",
         ),
         (
             [node("a", {"numa": 0}, {"numa": 1})],

@@ -34,10 +34,14 @@ class Cards(NamedTuple):
 
     def free_share(self) -> Ints:
         """Millionths of each card that can still be given: the lesser of its memory and its compute."""
-        memory = np.where(self.size_mib > 0, self.free_mib * MILLION // np.maximum(self.size_mib, 1), MILLION)
-        cores = np.where(self.size_cores > 0, self.free_cores * MILLION // np.maximum(self.size_cores, 1), MILLION)
-        share: Ints = np.maximum(np.minimum(memory, cores), 0) * ((self.free_slots > 0) & (self.kind > 0))
+        used = np.maximum(used_share(self.size_mib, self.free_mib), used_share(self.size_cores, self.free_cores))
+        share: Ints = np.maximum(MILLION - used, 0) * ((self.free_slots > 0) & (self.kind > 0))
         return share
+
+
+def used_share(size: Ints, free: Ints) -> Ints:
+    """In millionths."""
+    return (size - free) * MILLION // np.maximum(size, 1)
 
 
 class CardKind(NamedTuple):
@@ -78,7 +82,7 @@ class Columns:
         return order[: self.height - len(self._spare_rows)]
 
     def cards(self, rows: Ints) -> Cards:
-        return Cards(*self._cards[:, rows])
+        return Cards._make(self._cards.take(rows, axis=1))
 
     def cards_at(self, rows: Ints, positions: Ints) -> Cards:
         return Cards(*self._cards[:, rows, positions])

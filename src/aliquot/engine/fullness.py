@@ -4,22 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from aliquot.engine.columns import Cards, Columns, Ints, Mask
-from aliquot.model.cards import MILLION
+from aliquot.engine.columns import Cards, Columns, Ints, Mask, used_share
 from aliquot.model.nodes import CPU, PODS
 from aliquot.model.pods import Shape
 from aliquot.model.policy import CardKey, FullnessWeights
 
 
-def _used(size: Ints, free: Ints) -> Ints:
-    return (size - free) * MILLION // np.maximum(size, 1)
-
-
 def _fullness(cards: Cards, weights: FullnessWeights) -> Ints:
     return (
-        weights.slots * _used(cards.size_slots, cards.free_slots)
-        + weights.cores * _used(cards.size_cores, cards.free_cores)
-        + weights.memory * _used(cards.size_mib, cards.free_mib)
+        weights.slots * used_share(cards.size_slots, cards.free_slots)
+        + weights.cores * used_share(cards.size_cores, cards.free_cores)
+        + weights.memory * used_share(cards.size_mib, cards.free_mib)
     )
 
 
@@ -30,7 +25,7 @@ def node_fullness(columns: Columns, shape: Shape, rows: Ints) -> Ints:
     total = np.zeros(len(rows), np.int64)
     for resource in (CPU, PODS):
         size = np.array([columns.node(row).allocatable.get(resource, 0) for row in rows.tolist()], np.int64)
-        total += _used(size, columns.free(resource)[rows])
+        total += used_share(size, columns.free(resource)[rows])
     return total
 
 

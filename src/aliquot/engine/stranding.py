@@ -2,8 +2,8 @@
 
 For one shape, a node strands all its free GPU if the shape does not fit there, and otherwise what is free on cards
 too full for it, plus part of what the node's free CPU could not feed. A node's figure is the sum over the shapes,
-each weighted by its number of pods over the square root of its size. Small shapes count for more because they alone
-can fill the last part of a card. All of it is integers, so equal nodes tie exactly.
+each weighted by its number of pods over the square root of its share of a card. Small shares count for more because
+they alone can fill the last part of a card. All of it is integers, so equal nodes tie exactly.
 """
 
 import math
@@ -20,7 +20,7 @@ _UNFED_TENTHS = 3
 _NEVER = 1 << 62
 _MOST_CPU = 10**9  # keeps CPU times feed within 64 bits
 _TOTAL_WEIGHT = 1 << 16
-_LEAST_SIZE = MILLION // 16  # or one tiny pod would outweigh all others
+_LEAST_SHARE = MILLION // 16  # or one tiny pod would outweigh all others
 
 
 class Stranding:
@@ -40,7 +40,10 @@ class Stranding:
             len(columns.kinds), -1, 3
         )
         self._memory, self._feed, self._weight = np.ascontiguousarray(by_kind.transpose(2, 0, 1))
+        self._total_weight = self._weight.sum(axis=1)
         self.free_gpu: Ints = np.zeros(columns.height, np.int64)
+        self._card_free: Ints = np.zeros((columns.height, columns.width), np.int64)
+        self._card_takes: Mask = np.zeros((columns.height, columns.width, len(demands)), np.bool_)
         self._node_kind: Ints = np.zeros(columns.height, np.int64)
         self._usable: Ints = np.zeros((columns.height, len(demands)), np.int64)
         self._usable_cards: Ints = np.zeros((columns.height, len(demands)), np.int64)
@@ -55,8 +58,8 @@ class Stranding:
         if not len(rows):
             return
         cards = self._columns.cards(rows)
-        free = cards.free_share()
-        takes = self._takes(cards, free)
+        self._card_free[rows] = free = cards.free_share()
+        self._card_takes[rows] = takes = self._takes(cards, free)
         self._node_kind[rows] = cards.kind[np.arange(len(rows)), (cards.kind > 0).argmax(axis=1)]
         self.free_gpu[rows] = free_gpu = free.sum(axis=1)
         self._usable[rows] = usable = _usable(takes, free)
@@ -66,14 +69,15 @@ class Stranding:
     def rise(self, ways: Candidates, cpu_milli: int) -> tuple[Ints, Ints]:
         """For each way: how much more would be stranded, and how much is now free on the cards it uses."""
         rows = ways.rows
-        before = self._columns.cards_at(rows[:, None], ways.cards)
+        at = rows[:, None], ways.cards
+        before = self._columns.cards_at(*at)
         after = before._replace(
             free_mib=before.free_mib - ways.memory_mib,
             free_cores=before.free_cores - ways.cores,
             free_slots=before.free_slots - ways.slots,
         )
-        free_before, free_after = before.free_share(), after.free_share()
-        takes_before, takes_after = self._takes(before, free_before), self._takes(after, free_after)
+        free_before, free_after = self._card_free[at], after.free_share()
+        takes_before, takes_after = self._card_takes[at], self._takes(after, free_after)
         lost = _usable(takes_before, free_before) - _usable(takes_after, free_after)
         stranded = self._measure(
             rows,
@@ -96,15 +100,20 @@ class Stranding:
         cpu = np.minimum(np.maximum(free_cpu, 0), _MOST_CPU)[:, None]
         usable = usable * ((usable_cards >= self._count) & (cpu >= self._cpu))
         kind = self._node_kind[rows]
-        unfed = np.maximum(usable - np.maximum(cpu, 1) * self._feed[kind], 0)
-        stranded = 10 * (free_gpu[:, None] - usable) + _UNFED_TENTHS * unfed
-        weighted: Ints = np.einsum("ij,ij->i", stranded, self._weight[kind])
-        return weighted
+        fed = np.minimum(self._feed[kind] * np.maximum(cpu, 1), usable)
+        weight = self._weight[kind]
+        # Ten times (free - usable) plus the tenths of (usable - fed), with each sum over the shapes taken first.
+        stranded: Ints = (
+            10 * free_gpu * self._total_weight[kind]
+            - (10 - _UNFED_TENTHS) * np.vecdot(usable, weight)
+            - _UNFED_TENTHS * np.vecdot(fed, weight)
+        )
+        return stranded
 
 
 def _usable(takes: Mask, free: Ints) -> Ints:
     """[row, shape]: what is free on the cards that have room for the shape."""
-    usable: Ints = np.einsum("rcs,rc->rs", takes, free)
+    usable: Ints = takes[:, 0] * free if free.shape[1] == 1 else np.einsum("rcs,rc->rs", takes, free)
     return usable
 
 
@@ -115,9 +124,9 @@ def _on_kind(kind: CardKind | None, weights: Weights) -> list[tuple[int, int, in
     for demand, pods in weights.items():
         memory = demand.share.memory_on(card_mib)
         share = max(memory * MILLION // card_mib if card_mib else MILLION, demand.share.cores * MILLION // ALL_CORES)
-        size = demand.count * min(share, MILLION)
-        weight = pods * MILLION // math.isqrt(max(size, _LEAST_SIZE))
+        share = min(share, MILLION)
+        weight = pods * MILLION // math.isqrt(max(share, _LEAST_SHARE))
         fits = kind is not None and demand.models.allows(model)
-        figures.append((memory if fits else _NEVER, size // max(demand.cpu_milli, 1), weight))
+        figures.append((memory if fits else _NEVER, demand.count * share // max(demand.cpu_milli, 1), weight))
     total = sum(weight for _, _, weight in figures)
     return [(memory, feed, max(weight * _TOTAL_WEIGHT // total, 1)) for memory, feed, weight in figures]

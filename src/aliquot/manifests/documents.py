@@ -36,6 +36,7 @@ def read_documents(paths: Sequence[str], warn: Warn) -> Iterator[Document]:
     for path in paths:
         for file in _files(path):
             source = label(file)
+            before = count
             for number, parsed in enumerate(_parse(source, read_text(file)), 1):
                 place = f"{source}: document {number}"
                 for document in _objects(place, source, parsed, ("", ""), 0):
@@ -46,6 +47,8 @@ def read_documents(paths: Sequence[str], warn: Warn) -> Iterator[Document]:
                         yield document
                     elif document.body:
                         warn(f"{place}: skipped, because it has no kind")
+            if count == before:
+                warn(f"{source}: is empty")
 
 
 def _files(path: str) -> list[str]:
@@ -87,6 +90,12 @@ def _one_json_value(text: str, /) -> list[Any]:
 
 def _describe(error: Exception, text: str) -> str:
     cause = re.sub(r"^\w+ error: ", "", " ".join(str(error).split()))
+    if at := re.match(r"line ([0-9]+) ", cause):
+        line = "".join(text.split("\n", int(at[1]))[int(at[1]) - 1 : int(at[1])])
+        if line.lstrip(" ").startswith("\t"):
+            return f"line {at[1]}: indented with a tab, where YAML needs spaces"
+        if line.startswith("```"):
+            return f"line {at[1]}: a Markdown fence; remove it"
     template = _TEMPLATE.search(text)
     if template and (not cause.startswith("line ") or cause.startswith(f"line {line_at(text, template.end())} ")):
         return f"line {line_at(text, template.end())}: an unrendered template; render it first, as with `helm template`"

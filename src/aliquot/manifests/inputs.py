@@ -1,5 +1,6 @@
 """Sorts objects by kind, and fills in what the API server would have."""
 
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
@@ -10,9 +11,14 @@ from aliquot.manifests.lenient import convert
 
 DEFAULT_NAMESPACE = "default"
 _WORKLOADS = {"Deployment": "apps", "ReplicaSet": "apps", "StatefulSet": "apps", "Job": "batch"}
+_KINDS = {kind.lower(): kind for kind in ("Node", "Pod", "PriorityClass", *_WORKLOADS)}
 _SYSTEM_PRIORITIES = {"system-cluster-critical": 2_000_000_000, "system-node-critical": 2_000_001_000}
 
 T = TypeVar("T", bound=objects.Object)
+
+
+def _plain(kind: str) -> str:
+    return "".join(filter(str.isalpha, unicodedata.normalize("NFKC", kind))).lower()
 
 
 class Found(NamedTuple, Generic[T]):
@@ -44,6 +50,8 @@ class Inputs:
                     self._keep(self.priority_classes, document, objects.PriorityClass, namespaced=False)
                 case kind if kind in _WORKLOADS and group in ("", _WORKLOADS[kind]):
                     self._keep(self.workloads.setdefault(kind, {}), document, objects.Workload, namespaced=True)
+                case kind if (meant := _KINDS.get(_plain(kind), kind)) != kind:
+                    self.warn(f"{document.source}: skipped an object of kind {kind!r}; it is spelt {meant}")
 
     def priority(self, class_name: str) -> int | None:
         """None if there is no such class."""

@@ -5,16 +5,18 @@ import io
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 
 from aliquot.manifests.text import label, read_text
+from aliquot.manifests.values import decimal
 from aliquot.model.errors import InputError
 
 MAX_ROWS = 2_000_000
 _HEADER_WITHIN = 20
 _SEPARATORS = (",", ";", "\t", "|")
-# 64000.0 is a whole number. 64.000 and 64,000 are refused: which side of 100 they fall depends on the locale.
-_WHOLE = re.compile(r"\+?([0-9]{1,15})(?:[.,](?:0{1,2}|0{4,}))?")
+# 64000.0 and 6.4E+04 are whole numbers. 64.000 and 64,000 are refused: what they mean depends on the locale.
+_GROUPED_OR_NOT = re.compile(r"[0-9]{1,3}[.,][0-9]{3}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,15 +33,22 @@ class Row:
         return self.text(column)
 
     def number(self, column: str, most: int = 10**12) -> int:
-        match = _WHOLE.fullmatch(self.text(column))
-        if match is None:
-            raise self.error(f"{column} must be a whole number in plain digits, not {self.text(column)[:40]!r}")
-        if int(match[1]) > most:
-            raise self.error(f"{column} is {match[1]}, above the limit of {most}")
-        return int(match[1])
+        text = self.text(column)
+        number = _number(text)
+        if number is None:
+            raise self.error(f"{column} must be a whole number in plain digits, not {text[:40]!r}")
+        if number > most:
+            raise self.error(f"{column} is {text}, above the limit of {most}")
+        return number
 
     def error(self, cause: str) -> InputError:
         return InputError(f"{self.place}: {cause}")
+
+
+@lru_cache(maxsize=4096)
+def _number(text: str) -> int | None:
+    number = None if _GROUPED_OR_NOT.fullmatch(text) else decimal(text.replace(",", "."))
+    return int(number) if number is not None and number >= 0 and number.denominator == 1 else None
 
 
 def read_rows(path: str, needed: Sequence[str]) -> Iterator[Row]:
@@ -55,8 +64,10 @@ def read_rows(path: str, needed: Sequence[str]) -> Iterator[Row]:
             if not any(cells) or cells[0].startswith("#"):
                 continue
             row = Row(f"{source}: line {start + 1 + reader.line_num}", dict(zip(header, cells, strict=False)))
-            if any(cells[len(header) :]):
+            if any(cells[len(header) :]) or not row.cells.keys() >= set(needed):
                 raise row.error(f"{len(cells)} values under a header of {len(header)} columns")
+            if re.fullmatch(r"(grand )?(total|sum)s?:?", row.text(needed[0]), re.IGNORECASE):
+                raise row.error("this looks like a row of totals; remove it")
             yield row
     except csv.Error as error:
         raise InputError(f"{source}: line {start + 1 + reader.line_num}: {error}") from None
