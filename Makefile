@@ -17,6 +17,7 @@ lint: .venv/.installed-dev
 	$(BIN)/lint-imports
 
 bench: .venv/.installed
+	$(BIN)/python bench/actions.py
 	$(BIN)/python bench/packing.py
 
 # Needs uv.

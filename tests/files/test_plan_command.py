@@ -171,6 +171,14 @@ def test_input_that_holds_nothing_gets_a_warning(text, warning):
     assert warning in planned("-", input=text).warnings
 
 
+@pytest.mark.parametrize("page", ["queues", "gangs"])
+def test_the_docs_show_what_their_example_prints(page):
+    docs = EXAMPLES.parent / "docs"
+    printed = run("plan", docs / "examples" / f"{page}.yaml").stdout
+    assert "EVICTED" in printed
+    assert printed.partition("\n\n")[2] in (docs / f"{page}.md").read_text(encoding="utf-8")
+
+
 def test_the_example_shows_every_way_of_asking():
     result = planned(EXAMPLES)
     assert "warning" not in result.warnings

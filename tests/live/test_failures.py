@@ -77,6 +77,22 @@ def test_a_refused_binding_frees_the_room_at_once(cluster, proxy, start_schedule
     cluster.grants("denied")
 
 
+def test_a_pod_whose_binding_keeps_failing_starves_nobody(cluster, proxy, start_scheduler):
+    proxy.inject("/cursed/binding", status=500, times=1000)
+    cluster.create(node("a", 16000), pod("cursed", gpu=1), pod("next", gpu=1))
+    start_scheduler(proxy)
+    cluster.grants("next")
+
+
+def test_a_pod_whose_status_cannot_be_written_silences_nobody(cluster, proxy, start_scheduler):
+    denial = proxy.inject("/mute/status", status=403, times=1000)
+    cluster.create(node("a", 16000), pod("mute", gpu=2))
+    start_scheduler(proxy)
+    assert denial.reached.wait(30)
+    cluster.create(pod("p", gpu=1))
+    assert eventually(lambda: cluster.events("p"))[0][0] == "Scheduled"
+
+
 def test_a_binding_whose_reply_is_lost_stays_counted(cluster, proxy, start_scheduler):
     cluster.create(node("a", 16000), pod("landed", gpu=1), pod("next", gpu=1))
     proxy.watches_flow.clear()

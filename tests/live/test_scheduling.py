@@ -55,7 +55,7 @@ def test_a_waiting_pod_is_told_why_once_and_runs_when_room_is_freed(cluster, sta
     cluster.condition("second", "NodeCordoned")
     cluster.request("PATCH", "/api/v1/nodes/a", {"spec": {"unschedulable": False}})
     cluster.request("DELETE", f"{PODS}/first")  # with no kubelet it stays terminating
-    cluster.condition("second", "GpuMemory")
+    cluster.condition("second", "terminating pod: default/first")
     cluster.request("PATCH", f"{PODS}/first/status", {"status": {"phase": "Succeeded"}})
     assert cluster.grants("second")["main"][0]["memory_mib"] == 8000
 
@@ -113,11 +113,12 @@ def test_plan_adds_files_to_the_live_cluster_and_changes_nothing(cluster):
     assert (list(cluster.pods()), list(cluster.bound())) == (["old", "waiting"], ["old"])
 
 
-def test_an_idle_scheduler_asks_for_nothing_but_its_lease(cluster, proxy, start_scheduler):
+def test_an_idle_scheduler_writes_nothing_but_its_lease(cluster, proxy, start_scheduler):
     cluster.create(node("a", 16000), pod("huge", gpu=2))
     start_scheduler(proxy)
     eventually(lambda: cluster.events("huge"))
     proxy.requests.clear()
     time.sleep(3)
     assert proxy.requests
-    assert all("/leases/" in line for line in proxy.requests)
+    assert all("/leases/" in line or line.startswith("GET /apis") for line in proxy.requests)
+    assert not [line for line in proxy.requests if "limit=" in line]

@@ -62,11 +62,35 @@ def test_oversubscribed_compute_is_not_exclusive():
     assert list(result.pending) == ["r"]
 
 
+def awkward(name, cards):
+    return node(name, *(16000 - at for at in range(cards)))
+
+
+# Eight cards of about 16000 MiB cannot hold these, though no count or sum shows it: a large one shares with nothing.
+HARD = [container(f"c{at}", mem=mib + at) for at, mib in enumerate([11000] * 4 + [5400] * 9)]
+
+
 def test_a_search_that_cannot_end_is_cut_short_and_stops_nobody():
-    sizes = [5334 + at for at in range(17)]  # two fit on a card, and there are eight cards
-    hopeless = pod("hopeless", *(container(f"c{mib}", mem=mib) for mib in sizes))
-    result = plan(node("a", *(16000 - at for at in range(8))), hopeless, pod("small", mem=1))
+    result = plan(awkward("a", 8), pod("hopeless", *HARD), pod("small", mem=1))
     assert (result.pending["hopeless"]["reason"], list(result.placed)) == ("SearchLimit", ["small"])
+
+
+def test_a_pod_whose_search_was_cut_short_is_still_accounted_for():
+    fleet = [node(name, *(16000 - at - 9 * ord(name) % 50 for at in range(8))) for name in "abcd"] + [awkward("z", 9)]
+    result = plan(*fleet, pod("hard", *HARD), *(pod(f"later-{at}", gpu=8) for at in range(4)))
+    assert "hard" in result.placed.keys() | result.pending.keys()
+
+
+def test_plainly_impossible_nodes_do_not_use_up_the_search():
+    fleet = [node(name, *(16000 - at - ord(name) for at in range(8))) for name in "abcdef"] + [awkward("z", 9)]
+    assert plan(*fleet, pod("p", *(container(f"c{at}", mem=8100 + at) for at in range(9)))).node("p") == "z"
+
+
+def test_containers_that_do_not_fit_together_are_told_what_is_short():
+    both = pod("p", container("a", mem=1, cores=60), container("b", mem=1, cores=60))
+    assert "need 120 percent of compute at the same time; at best, a has 100 free" in plan(node("a", 16000), both).why(
+        "p"
+    )
 
 
 @pytest.mark.parametrize(

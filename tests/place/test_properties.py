@@ -4,13 +4,13 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aliquot.engine.cycle import Engine
+from aliquot.engine.engine import Engine
 from aliquot.manifests import objects
 from aliquot.manifests.lenient import convert
 from aliquot.manifests.nodes import read_node
 from aliquot.manifests.pods import read_pod
 from aliquot.manifests.records import binding_annotations
-from aliquot.model.policy import Policy
+from aliquot.model.policy import Options, Policy
 from tests.support import naive, strategies
 from tests.support.objects import with_meta
 from tests.support.planning import plan
@@ -71,12 +71,12 @@ def bound(built, node, annotations=None):
 
 
 def books(engine):
-    columns = engine.ledger.columns
+    columns = engine.ledger.now
     return {
         account.node.name: (
             account.loads,
-            account.used,
-            np.array(columns.cards(np.array([account.row]))[:-1])[:, 0, : len(account.used)].tolist(),
+            account.now()[1],
+            np.array(columns.cards(np.array([account.row]))[:-1])[:, 0, : len(account.now()[1])].tolist(),
             {resource: columns.free(resource)[account.row] for resource in account.node.allocatable},
         )
         for account in engine.ledger.accounts()
@@ -98,7 +98,7 @@ events = st.one_of(
 
 @given(strategies.nodes("n0"), st.lists(events, min_size=8, max_size=30), strategies.pods("last"), policies)
 def test_state_kept_by_events_equals_state_rebuilt_from_nothing(first_node, history, last_pod, policy):
-    kept, nodes, pods = Engine(policy), {}, {}
+    kept, nodes, pods = Engine(Options(policy)), {}, {}
     for kind, what in [("node", first_node), *history, ("pod", last_pod)]:
         if kind == "node":
             nodes[what["metadata"]["name"]] = what
@@ -114,15 +114,15 @@ def test_state_kept_by_events_equals_state_rebuilt_from_nothing(first_node, hist
             kept.remove_pod(what)
         else:
             # The kept engine is never told of its own Bindings; the rebuilt one reads them from the annotations.
-            for placement in kept.decide(what):
+            for placement in kept.decide(0, what).placements:
                 name = placement.pod.name
                 pods[name] = bound(pods[name], placement.node, binding_annotations(placement))
-    rebuilt = Engine(policy)
+    rebuilt = Engine(Options(policy))
     for name in sorted(pods, reverse=True):
         rebuilt.set_pod(as_pod(pods[name]))
     for name in sorted(nodes, reverse=True):
         rebuilt.set_node(as_node(nodes[name]))
     assert books(kept) == books(rebuilt)
     kept.reweigh()
-    assert kept.decide() == rebuilt.decide()
-    assert kept.waiting == rebuilt.waiting
+    assert kept.decide(0) == rebuilt.decide(0)
+    assert sorted(kept.waiting) == sorted(rebuilt.waiting)

@@ -16,6 +16,7 @@ from tests.support.planning import command
 
 PODS = "/api/v1/namespaces/default/pods"
 LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases"
+DEFINITIONS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 LEASE = f"{LEASES}/aliquot-scheduler"
 
 
@@ -50,7 +51,8 @@ class Cluster:
         headers = {"Authorization": f"Bearer {self.plane.token}", "Content-Type": content_type}
         self._local.connection.request(method, path, body and json.dumps(body), headers)
         response = self._local.connection.getresponse()
-        reply = json.loads(response.read())
+        content = response.read()
+        reply = json.loads(content) if content.startswith(b"{") else {"code": response.status}
         assert response.status < 300 or response.status in allow, reply
         return reply
 
@@ -59,6 +61,29 @@ class Cluster:
             return [self.request("POST", path_of(item), item) for item in items]
         with ThreadPoolExecutor(8) as threads:
             return list(threads.map(lambda item: self.request("POST", path_of(item), item), items))
+
+    def start(self, *pods):
+        """Create bound pods, and report them as running."""
+        for pod in self.create(*pods):
+            status = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
+            self.request("PATCH", f"{PODS}/{pod['metadata']['name']}/status", {"status": status})
+
+    def define(self, definition):
+        """Install a custom resource, and wait until it is served. Returns the definition's path."""
+        self.request("POST", DEFINITIONS, definition, allow=[409])
+        spec = definition["spec"]
+        folder = f"/apis/{spec['group']}/{spec['versions'][0]['name']}"
+        plural = spec["names"]["plural"]
+        eventually(lambda: plural in [r["name"] for r in self.request("GET", folder, allow=[404]).get("resources", [])])
+        return f"{DEFINITIONS}/{definition['metadata']['name']}"
+
+    def define_loosely(self, api_version, kind, scope="Namespaced"):
+        """Another project's resource, with any fields allowed."""
+        (group, version), plural = api_version.split("/"), f"{kind.lower()}s"
+        schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+        versions = [{"name": version, "served": True, "storage": True, "schema": schema}]
+        spec = {"group": group, "scope": scope, "names": {"kind": kind, "plural": plural}, "versions": versions}
+        return self.define({"metadata": {"name": f"{plural}.{group}"}, "spec": spec})
 
     def pod(self, name):
         return self.request("GET", f"{PODS}/{name}")
@@ -104,7 +129,14 @@ class Cluster:
     def clear(self):
         for path in (f"{PODS}?gracePeriodSeconds=0", "/api/v1/nodes", "/api/v1/namespaces/default/events"):
             self.request("DELETE", path)
-        self.request("DELETE", LEASE, allow=[404])
+        for path in (
+            LEASE,
+            "/api/v1/namespaces/default/resourcequotas",
+            "/apis/policy/v1/namespaces/default/poddisruptionbudgets",
+            "/apis/aliquot.io/v1alpha1/queues",
+            "/apis/scheduling.run.ai/v2alpha2/namespaces/default/podgroups",
+        ):
+            self.request("DELETE", path, allow=[404])
 
 
 class Scheduler:

@@ -114,6 +114,7 @@ def with_meta(built, **fields):
     return built | {"metadata": built["metadata"] | fields}
 
 
-def owned_by(built, kind, name, api_version="batch/v1"):
+def owned_by(built, kind, name, api_version=None):
+    api_version = api_version or ("batch/v1" if kind == "Job" else "apps/v1")
     owner = {"apiVersion": api_version, "kind": kind, "name": name, "uid": f"uid-{name}", "controller": True}
     return with_meta(built, ownerReferences=[owner])

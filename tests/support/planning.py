@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from aliquot.cluster.plan import make_plan
 from aliquot.manifests.documents import Document
 from aliquot.manifests.inputs import Inputs
-from aliquot.model.policy import Policy
+from aliquot.model.policy import Options, Policy
 
 NOW = datetime(2026, 6, 1, 12, tzinfo=UTC)
 
@@ -21,6 +21,8 @@ class Result:
         self.warnings = warnings
         self.placed = {entry["pod"].removeprefix("default/"): entry for entry in printed["placements"]}
         self.pending = {entry["pod"].removeprefix("default/"): entry for entry in printed["pending"]}
+        self.evicted = {entry["pod"].removeprefix("default/"): entry["reason"] for entry in printed["evictions"]}
+        self.queues = {entry["name"]: entry["gpu"] for entry in printed["queues"]}
 
     def node(self, name):
         return self.placed[name]["node"]
@@ -35,11 +37,13 @@ class Result:
         return f"{self.pending[name]['reason']}: {self.pending[name]['message']}"
 
 
-def plan(*objects, policy=Policy.DEFAULT):
+def plan(*objects, policy=Policy.DEFAULT, evictions=True, now=NOW, **options):
     warnings = []
     inputs = Inputs(warnings.append)
     inputs.add(Document("test", item["apiVersion"], item["kind"], item) for item in objects)
-    return Result(json.loads(json.dumps(make_plan(inputs, NOW, policy).as_json())), warnings)
+    return Result(
+        json.loads(json.dumps(make_plan(inputs, now, Options(policy, evictions), **options).as_json())), warnings
+    )
 
 
 def command(*arguments):

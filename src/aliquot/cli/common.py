@@ -17,6 +17,12 @@ class Format(StrEnum):
 
 OutputOption = Annotated[Format, typer.Option("--output", "-o", help="How to print the result.")]
 PolicyOption = Annotated[Policy, typer.Option(help="How to choose among the places where a pod fits.")]
+NoEvictionsOption = Annotated[
+    bool, typer.Option("--no-evictions", help="Never reclaim, preempt, consolidate or break up a gang.")
+]
+FairOverTimeOption = Annotated[
+    bool, typer.Option("--fair-over-time", help="Give less surplus to the queues that have had more of late.")
+]
 KubeconfigOption = Annotated[
     str | None, typer.Option(metavar="FILE", help="Default: KUBECONFIG, ~/.kube/config, or the pod's service account.")
 ]

@@ -5,9 +5,19 @@ from typing import Annotated
 
 import typer
 
-from aliquot.cli.common import ContextOption, Format, KubeconfigOption, OutputOption, PolicyOption, note, print_json
+from aliquot.cli.common import (
+    ContextOption,
+    FairOverTimeOption,
+    Format,
+    KubeconfigOption,
+    NoEvictionsOption,
+    OutputOption,
+    PolicyOption,
+    note,
+    print_json,
+)
 from aliquot.model.errors import InputError
-from aliquot.model.policy import Policy
+from aliquot.model.policy import Options, Policy
 
 
 def plan(
@@ -19,6 +29,8 @@ def plan(
     policy: PolicyOption = Policy.DEFAULT,
     live: Annotated[bool, typer.Option("--live", help="Add the current cluster's objects.")] = False,
     now: Annotated[str | None, typer.Option(metavar="TIME", help="The clock, such as 2026-06-01T12:00:00Z.")] = None,
+    no_evictions: NoEvictionsOption = False,
+    fair_over_time: FairOverTimeOption = False,
     kubeconfig: KubeconfigOption = None,
     context: ContextOption = None,
 ) -> None:
@@ -37,9 +49,9 @@ def plan(
         from aliquot.cluster.live import read_cluster
         from aliquot.kube.credentials import Target
 
-        inputs.add(asyncio.run(read_cluster(Target(kubeconfig, context))))
+        inputs.add(asyncio.run(read_cluster(Target(kubeconfig, context), inputs.warn)))
     inputs.add(read_documents(paths or [], inputs.warn))
-    result = make_plan(inputs, clock, policy)
+    result = make_plan(inputs, clock, Options(policy, not no_evictions), fair_over_time=fair_over_time)
     if output is Format.JSON:
         print_json(result.as_json())
     else:

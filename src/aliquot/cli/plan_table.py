@@ -8,12 +8,12 @@ from rich.console import Console
 from rich.text import Text
 
 from aliquot.cli.common import printable
-from aliquot.cluster.plan import Plan
-from aliquot.cluster.wording import describe_grants, plural
+from aliquot.cluster.plan import Plan, gpu_figures
+from aliquot.cluster.wording import describe_eviction, describe_grants, plural
 from aliquot.engine.ledger import Account
 from aliquot.model.cards import Card, Load, Mode
 from aliquot.model.nodes import Node
-from aliquot.model.pods import Placement, Pod, natural
+from aliquot.model.pods import Placement, Pod, State, natural
 
 _BAR = 24
 _COLOURS = ("cyan", "magenta", "green", "yellow", "blue")
@@ -33,45 +33,63 @@ def print_plan(plan: Plan) -> None:
 
 def _lines(plan: Plan) -> Iterator[Text]:
     new = {placement.pod.uid for placement in plan.placements}
-    accounts = [(account.node, account) for account in plan.ledger.accounts() if account.node and account.node.cards]
-    if accounts:
+    evicted = {eviction.pod.uid for eviction in plan.evictions}
+    nodes = [(a.node, _holders(a, new, evicted)) for a in plan.ledger.accounts() if a.node and a.node.cards]
+    if nodes:
         yield Text.assemble(("CARDS", "bold"), ("  memory and compute promised; + is placed by this plan", "dim"))
-        for node, account in accounts:
-            yield from _node(node, account, new)
+        for node, holders in nodes:
+            yield from _node(node, holders, new)
         yield Text()
+    if plan.queues:
+        header = ("QUEUE", "QUOTA", "LIMIT", "FAIR SHARE", "ALLOCATED", "REQUESTED")
+        yield from _table(header, [(q.queue.name, *map(_amount, gpu_figures(q).values())) for q in plan.queues])
+    if plan.evictions:
+        yield from _table(
+            ("EVICTED", "REASON", "WHY"), [(e.pod.key, e.action, describe_eviction(e)) for e in plan.evictions]
+        )
     if plan.placements:
-        yield from _table(("PLACED", "NODE", "CARDS"), [(p.pod.key, p.node, _given(p)) for p in plan.placements])
+        yield from _table(("PLACED", "NODE", "CARDS"), [(p.pod.key, p.node, _given(plan, p)) for p in plan.placements])
     if plan.pending:
         yield from _table(("WAITING", "REASON", "WHY"), [(w.pod.key, w.reason, w.message) for w in plan.pending])
-    cards = [used for _, account in accounts for used in account.used]
-    in_use = sum(used.slots > 0 for used in cards)
+    cards = [on_card for _, holders in nodes for on_card in holders]
     summary = f"{plural(len(plan.placements), 'pod')} placed, {len(plan.pending)} waiting"
-    yield Text(f"{summary}; {in_use} of {plural(len(cards), 'card')} in use", "bold")
+    summary += f", {len(plan.evictions)} evicted" if plan.evictions else ""
+    yield Text(f"{summary}; {sum(map(bool, cards))} of {plural(len(cards), 'card')} in use", "bold")
 
 
-def _node(node: Node, account: Account, new: set[str]) -> Iterator[Text]:
+def _holders(account: Account, new: set[str], evicted: set[str]) -> list[list[tuple[Pod, Load]]]:
+    """By card, once the plan is carried out."""
+    holders: list[list[tuple[Pod, Load]]] = [[] for _ in account.cards]
+    for pod in sorted(account.pods.values(), key=lambda pod: (pod.uid in new, natural(pod.key))):
+        if pod.uid not in evicted and pod.state is not State.RESERVED:
+            for position, load in account.loads[pod.uid].items():
+                holders[position].append((pod, load))
+    return holders
+
+
+def _node(node: Node, holders: list[list[tuple[Pod, Load]]], new: set[str]) -> Iterator[Text]:
     models = ", ".join(dict.fromkeys(card.model or "unknown model" for card in node.cards))
     states = ["not ready"] * (not node.ready) + ["cordoned"] * node.cordoned + [str(taint) for taint in node.taints]
     yield Text.assemble((printable(node.name), "bold"), "  ", (printable("  ".join([models, *states])), "dim"))
-    holders: list[list[tuple[Pod, Load]]] = [[] for _ in node.cards]
-    for pod in sorted(account.pods.values(), key=lambda pod: (pod.uid in new, natural(pod.key))):
-        for position, load in account.loads[pod.uid].items():
-            holders[position].append((pod, load))
-    for card, used, on_card in zip(node.cards, account.used, holders, strict=True):
-        yield _card(card, used, on_card, new)
+    for card, on_card in zip(node.cards, holders, strict=True):
+        yield _card(card, on_card, new)
 
 
-def _card(card: Card, used: Load, holders: list[tuple[Pod, Load]], new: set[str]) -> Text:
+def _amount(cards: float | None) -> str:
+    return "none" if cards is None else f"{cards:g}"
+
+
+def _card(card: Card, holders: list[tuple[Pod, Load]], new: set[str]) -> Text:
     bar, legend = Text(), Text()
-    memory = 0
+    used = Load()
     for (pod, load), fill, colour in zip(holders, cycle(_FILLS), cycle(_COLOURS), strict=False):
-        memory += load.memory_mib
-        end = round(_BAR * memory / card.memory_mib) if card.memory_mib else _BAR
+        used = used.plus(load)
+        end = round(_BAR * used.memory_mib / card.memory_mib) if card.memory_mib else _BAR
         bar.append(fill * (min(max(end, len(bar) + 1), _BAR) - len(bar)), colour)
         legend.append(f"  {fill} ", colour)
-        legend.append(("+" if pod.uid in new else "") + printable(pod.key))
+        legend.append(("+" if pod.uid in new else "") + printable(pod.key) + " (moved)" * pod.placeholder)
     bar.append(_FREE * (_BAR - len(bar)), "dim")
-    overfilled = used.memory_mib > card.memory_mib or used.cores > card.cores or used.slots > card.slots
+    overfilled = not used.fits(card)
     flags = {
         "unhealthy": not card.healthy,
         "cordoned": card.cordoned,
@@ -83,8 +101,9 @@ def _card(card: Card, used: Load, holders: list[tuple[Pod, Load]], new: set[str]
     return Text.assemble(f"{card.index:>3} ", bar, amounts, (warnings, "red"), legend)
 
 
-def _given(placement: Placement) -> str:
-    return "; ".join(describe_grants(placement.grants)) or "none"
+def _given(plan: Plan, placement: Placement) -> str:
+    after = plan.after.get(placement.pod.uid)
+    return ("; ".join(describe_grants(placement.grants)) or "none") + (f" after {', '.join(after)}" if after else "")
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[Text]:

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from aliquot.cli.common import ContextOption, KubeconfigOption, PolicyOption
+from aliquot.cli.common import ContextOption, FairOverTimeOption, KubeconfigOption, NoEvictionsOption, PolicyOption
 from aliquot.model.errors import InputError
-from aliquot.model.policy import Policy
+from aliquot.model.policy import Options, Policy
 
 
 class LogLevel(StrEnum):
@@ -22,6 +22,11 @@ def scheduler(
         list[str] | None, typer.Option(metavar="NAME", help="Also schedule pods with this schedulerName. Repeatable.")
     ] = None,
     policy: PolicyOption = Policy.DEFAULT,
+    no_evictions: NoEvictionsOption = False,
+    fair_over_time: FairOverTimeOption = False,
+    usage_half_life: Annotated[
+        str, typer.Option(metavar="DURATION", help="With --fair-over-time: how fast past use is forgotten.")
+    ] = "72h",
     listen: Annotated[
         str | None,
         typer.Option(metavar="HOST:PORT", help="For health and metrics. Default: 9395, on loopback unless in a pod."),
@@ -37,6 +42,7 @@ def scheduler(
 
     from aliquot.kube.credentials import Target
     from aliquot.manifests.native import SCHEDULER_NAME
+    from aliquot.manifests.values import Malformed, duration
     from aliquot.scheduler.logs import log_as_json
     from aliquot.scheduler.service import Service
     from aliquot.scheduler.settings import Settings
@@ -45,8 +51,22 @@ def scheduler(
         raise InputError(f"--lease-namespace must be the name of a namespace, not {lease_namespace!r}")
     names = frozenset({SCHEDULER_NAME, *(scheduler_name or ())})
     address = _address(listen) if listen else None
+    try:
+        if (half_life := duration("--usage-half-life", usage_half_life)) <= 0:
+            raise Malformed("--usage-half-life must be above 0")
+    except Malformed as error:
+        raise InputError(str(error)) from None
+    options = Options(policy, evictions=not no_evictions, watching=True)
     log_as_json(log_level)
-    settings = Settings(Target(kubeconfig, context), names, policy, address, lease_namespace, lease_seconds)
+    settings = Settings(
+        Target(kubeconfig, context),
+        names,
+        options,
+        half_life if fair_over_time else None,
+        address,
+        lease_namespace,
+        lease_seconds,
+    )
     asyncio.run(Service(settings).run())
 
 

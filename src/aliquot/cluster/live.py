@@ -3,18 +3,33 @@
 import msgspec
 
 from aliquot.kube import watch
-from aliquot.kube.api import connect
+from aliquot.kube.api import Api, ApiError, connect
 from aliquot.kube.credentials import Target
-from aliquot.manifests.documents import Document
+from aliquot.kube.discovery import served_versions
+from aliquot.manifests import kinds
+from aliquot.manifests.documents import Document, Warn
+from aliquot.manifests.kinds import Kind
 
-_COLLECTIONS = {"Node": watch.NODES, "Pod": watch.UNFINISHED_PODS, "PriorityClass": watch.PRIORITY_CLASSES}
+
+async def context_collections(api: Api) -> dict[Kind, watch.Collection]:
+    """Where to find each kind, beside nodes and pods, that the cluster has now."""
+    custom = {(kind.group, kind.plural): kind.versions for kind in kinds.CONTEXT if kind.custom}
+    served = await served_versions(api, custom)
+    versions = {k: served.get((k.group, k.plural)) if k.custom else k.versions[0] for k in kinds.CONTEXT}
+    return {kind: watch.Collection(kind.path(version), optional=True) for kind, version in versions.items() if version}
 
 
-async def read_cluster(target: Target) -> list[Document]:
+async def read_cluster(target: Target, warn: Warn) -> list[Document]:
+    documents = []
     async with connect(target) as api:
-        return [
-            Document("the cluster", "", kind, msgspec.json.decode(item))
-            for kind, collection in _COLLECTIONS.items()
-            async for page in watch.pages(api, collection)
-            for item in page.items or ()
-        ]
+        collections = {kinds.NODE: watch.NODES, kinds.POD: watch.PODS} | await context_collections(api)
+        for kind, collection in collections.items():
+            try:
+                async for page in watch.pages(api, collection):
+                    bodies = map(msgspec.json.decode, page.items or ())
+                    documents += [Document("the cluster", f"{kind.group}/", kind.name, body) for body in bodies]
+            except ApiError as error:
+                if not (collection.optional and error.is_definite):
+                    raise
+                warn(f"planned without {kind.plural}: {error}")
+    return documents

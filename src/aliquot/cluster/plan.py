@@ -4,18 +4,20 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
 
-from aliquot.cluster.wording import describe, plural
-from aliquot.engine.backlog import turn
-from aliquot.engine.cycle import Engine
+from aliquot.cluster.loading import load
+from aliquot.cluster.wording import describe, describe_eviction
+from aliquot.engine.engine import Engine
 from aliquot.engine.ledger import Ledger
 from aliquot.manifests import native
 from aliquot.manifests.inputs import Inputs
-from aliquot.manifests.nodes import read_node
-from aliquot.manifests.pods import read_pod
+from aliquot.manifests.queues import in_units
 from aliquot.manifests.records import binding_annotations
-from aliquot.manifests.workloads import expand_workloads
-from aliquot.model.pods import Placement, Pod
-from aliquot.model.policy import Policy
+from aliquot.manifests.values import seconds
+from aliquot.model.cards import MILLION
+from aliquot.model.decisions import Eviction
+from aliquot.model.pods import Placement, Pod, State, natural
+from aliquot.model.policy import Options
+from aliquot.model.queues import QueueFigures, Resource
 from aliquot.model.refusals import Reason
 
 
@@ -28,8 +30,11 @@ class Waiting(NamedTuple):
 @dataclass
 class Plan:
     placements: list[Placement]
+    after: dict[str, list[str]]  # by pod UID, for those that cannot start at once
+    evictions: list[Eviction]
     pending: list[Waiting]
-    ledger: Ledger  # once the plan is carried out
+    queues: list[QueueFigures]
+    ledger: Ledger
 
     def as_json(self) -> dict[str, object]:
         return {
@@ -41,63 +46,77 @@ class Plan:
                     "claims": {},
                     "remote_server": None,
                     "annotations": binding_annotations(placement),
-                    "after": [],
+                    "after": self.after.get(placement.pod.uid, []),
                 }
                 for placement in self.placements
             ],
-            "evictions": [],
+            "evictions": [
+                {
+                    "pod": eviction.pod.key,
+                    "reason": eviction.action,
+                    "for": eviction.beneficiary.key if eviction.beneficiary else None,
+                    "message": describe_eviction(eviction),
+                }
+                for eviction in self.evictions
+            ],
             "pending": [{"pod": pod.key, "reason": reason, "message": text} for pod, reason, text in self.pending],
-            "queues": [],
+            "queues": [{"name": figures.queue.name, "gpu": gpu_figures(figures)} for figures in self.queues],
         }
 
 
-def make_plan(inputs: Inputs, now: datetime, policy: Policy) -> Plan:
-    """As if the webhook ran, and the agent on every GPU node."""
-    engine = Engine(policy)
-    _load_nodes(engine, inputs)
-    expand_workloads(inputs)
-    _load_pods(engine, inputs, now)
-    placements = engine.decide()
+def gpu_figures(figures: QueueFigures) -> dict[str, float | None]:
+    """In cards. None is unlimited."""
+    allowance = figures.queue.allowances[Resource.GPU]
+    amounts = {
+        "quota": allowance.quota,
+        "limit": allowance.limit,
+        "fair_share": figures.fair_share[Resource.GPU],
+        "allocated": figures.allocated[Resource.GPU],
+        "requested": figures.requested[Resource.GPU],
+    }
+    return {key: n and in_units(n, MILLION) for key, n in amounts.items()}
+
+
+def make_plan(inputs: Inputs, now: datetime, options: Options, *, fair_over_time: bool = False) -> Plan:
+    engine = Engine(options)
+    load(engine, inputs, now, fair_over_time=fair_over_time)
+    decisions = engine.decide(seconds(now))
+    evictions = [eviction for clearance in decisions.clearances for eviction in clearance.evictions]
+    after = _after(engine, evictions)
+    unplaced = [uid for uid in engine.waiting if uid not in after]
     pending = [
-        Waiting(pod, refusal.reason, describe(pod, refusal))
-        for pods, refusal in engine.refusals(engine.waiting)
-        for pod in pods
+        Waiting(pod, why.refusal.reason, describe(why.about, why.refusal))
+        for why in engine.refusals(unplaced)
+        for pod in why.pods
     ]
-    pending.sort(key=lambda waiting: turn(waiting.pod))
-    return Plan(placements, pending, engine.ledger)
+    assert len(pending) == len(unplaced)
+    pending.sort(key=lambda waiting: (-waiting.pod.priority, waiting.pod.created, natural(waiting.pod.key)))
+    engine.withdraw(unplaced)
+    placements = decisions.placements + [Placement.of(engine.pods[uid]) for uid in after]
+    return Plan(placements, after, evictions, pending, engine.queue_figures(), engine.ledger)
 
 
-def _load_nodes(engine: Engine, inputs: Inputs) -> None:
-    for name, (node, source, problem) in inputs.nodes.items():
-        if problem:
-            # What could not be read may be a taint or a cordon, so nothing is placed there.
-            inputs.warn(f"{source}: Node {name}: skipped: {problem}")
-            continue
-        problems: list[str] = []
-        engine.set_node(read_node(node, problems, as_if_installed=True))
-        for text in problems:
-            inputs.warn(f"{source}: Node {name}: {text}")
+def _after(engine: Engine, evictions: list[Eviction]) -> dict[str, list[str]]:
+    """Who must be gone before each nominated pod starts.
 
-
-def _load_pods(engine: Engine, inputs: Inputs, now: datetime) -> None:
-    unknown_classes: set[str] = set()
-    strays = 0
-    for key, (pod, source, problem) in inputs.pods.items():
-        if pod.finished:
-            continue
-        pod.metadata.uid = key  # a UID may be missing, or copied along with the rest of a manifest
-        pod.metadata.creation_timestamp = pod.metadata.creation_timestamp or now
-        if pod.spec.priority is None:
-            pod.spec.priority = inputs.priority(pod.spec.priority_class_name)
-        if pod.spec.priority is None:
-            unknown_classes.add(pod.spec.priority_class_name)
-        problems = [problem] if problem else []
-        engine.set_pod(read_pod(pod, problems, as_if_installed=True))
-        if pod.spec.node_name:
-            strays += pod.spec.node_name not in inputs.nodes
-            for text in problems:
-                inputs.warn(f"{source}: Pod {key}: counted as far as it can be read: {text}")
-    for name in sorted(unknown_classes):
-        inputs.warn(f"the PriorityClass {name} is not in the input; its pods have priority 0")
-    if strays:
-        inputs.warn(f"not counted: {plural(strays, 'pod')} bound to nodes that are not in the input")
+    A pod that only waits for others to finish terminating is left out, and so stays pending: they still hold the room.
+    """
+    evicted = {eviction.pod.key for eviction in evictions}
+    nominees = sorted(
+        (pod for pod in map(engine.pods.__getitem__, engine.waiting) if pod.state is State.NOMINATED),
+        key=lambda pod: natural(pod.key),
+    )
+    own = {pod.uid: {other.key for other in engine.blockers(pod.uid)} for pod in nominees}
+    for eviction in evictions:
+        if eviction.beneficiary is not None and eviction.beneficiary.uid in own:
+            own[eviction.beneficiary.uid].add(eviction.pod.key)
+    together: dict[str, list[Pod]] = {}
+    for pod in nominees:
+        together.setdefault(pod.uid if pod.job.root.is_loose else pod.job_key, []).append(pod)
+    after: dict[str, list[str]] = {}
+    for pods in together.values():
+        # One with nobody in its own way waits for the rest of its gang, or for room under a limit.
+        fallback = next(filter(None, (own[pod.uid] for pod in pods)), evicted)
+        if any(pod.nomination or not evicted.isdisjoint(own[pod.uid] or fallback) for pod in pods):
+            after |= {pod.uid: sorted(own[pod.uid] or fallback, key=natural) for pod in pods}
+    return after

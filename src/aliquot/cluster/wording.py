@@ -1,9 +1,10 @@
 """Puts decisions into words."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby
 
 from aliquot.model.cards import MILLION, WHOLE_CARD, WHOLE_PORTION, Ask
+from aliquot.model.decisions import Action, Eviction
 from aliquot.model.filters import Operator, Requirement
 from aliquot.model.nodes import CPU, MEMORY
 from aliquot.model.pods import Grants, Placement, Pod
@@ -39,10 +40,15 @@ _RULED_OUT = {
 
 
 def describe(pod: Pod, refusal: Refusal) -> str:
-    text = _about_pod(refusal) or _about_nodes(pod, refusal) or _about_cards(pod, refusal)
+    if text := _about_pod(refusal) or _about_queue(refusal) or _about_gang(pod, refusal):
+        return text
+    text = _about_nodes(pod, refusal) or _about_cards(pod, refusal)
     if refusal.earlier:
         ruled_out = ", ".join(f"{plural(count, 'node')} {_RULED_OUT[reason]}" for reason, count in refusal.earlier)
         text += f" (ruled out: {ruled_out})"
+    if refusal.scope:
+        text += f"; {refusal.scope} holds {cards(refusal.held)} of its fair share of {cards(refusal.bound)} cards"
+        text += ", and cannot reclaim beyond that"
     return text
 
 
@@ -58,13 +64,32 @@ def describe_grants(grants: Grants) -> Iterator[str]:
             yield f"{container} gets {amount} of {', '.join(cards)}"
 
 
+def describe_eviction(eviction: Eviction) -> str:
+    victim, other = eviction.pod, eviction.beneficiary
+    if other is None:
+        return (
+            f"Evicted because its gang, {victim.job.name}, stayed at {eviction.has} of the {eviction.due} pods it needs"
+        )
+    lead = f"Evicted for {other.key}"
+    if eviction.action is Action.CONSOLIDATE:
+        return f"{lead}, to consolidate free room; a place is kept for its successor on {eviction.moves_to}"
+    if eviction.action is Action.PREEMPT:
+        return f"{lead}, which preempts it with priority {other.priority} against {victim.priority}"
+    figures = f"{eviction.queue} held {cards(eviction.has)} cards against a fair share of {cards(eviction.due)}"
+    return f"{lead}, to reclaim what is due to its queue, {other.job.queue}; {figures}"
+
+
+def cards(millionths: int) -> str:
+    return f"{millionths / MILLION:.6f}".rstrip("0").rstrip(".")
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def _about_pod(refusal: Refusal) -> str | None:
     match refusal.reason:
-        case Reason.INVALID | Reason.NO_SLOT:
+        case Reason.INVALID | Reason.NO_SLOT | Reason.GROUP_INVALID:
             return refusal.subject
         case Reason.UNSUPPORTED:
             return f"needs {refusal.subject}, which Aliquot does not support yet"
@@ -72,6 +97,51 @@ def _about_pod(refusal: Refusal) -> str | None:
             return f"held by {plural(refusal.wanted, 'scheduling gate')}: {refusal.subject}"
         case Reason.TERMINATING:
             return "is being deleted"
+    return None
+
+
+def _about_queue(refusal: Refusal) -> str | None:
+    scope, subject = refusal.scope, refusal.subject
+    match refusal.reason:
+        case Reason.QUEUE_UNKNOWN:
+            return f"its queue, {scope}, does not exist"
+        case Reason.QUEUE_INVALID:
+            return f"its queue, {scope}, {subject}"
+        case Reason.QUEUE_LIMIT | Reason.QUEUE_MODEL_LIMIT | Reason.QUEUE_QUOTA | Reason.NAMESPACE_QUOTA:
+            show, unit = _QUEUE_UNITS.get(subject, (cards, f" {subject} cards"))
+            held, bound, wanted = map(show, (refusal.held, refusal.bound, refusal.wanted))
+            who = f"its gang of {refusal.nodes} pods" if refusal.nodes > 1 else "this pod"
+            if refusal.reason is Reason.QUEUE_QUOTA:
+                firm = "in work that cannot be preempted"
+                return f"{scope} holds {held} of its quota of {bound}{unit} {firm}; {who} needs {wanted}"
+            if refusal.reason is Reason.NAMESPACE_QUOTA:
+                return f"the namespace {scope} holds {held} of its ResourceQuota of {bound}{unit}; {who} needs {wanted}"
+            return f"{scope} holds {held} of its limit of {bound}{unit}; {who} needs {wanted}"
+    return None
+
+
+def _about_gang(pod: Pod, refusal: Refusal) -> str | None:
+    needs = f"its gang, {refusal.scope}, needs {plural(refusal.wanted, 'pod')} placed together"
+    match refusal.reason:
+        case Reason.GANG_INCOMPLETE:
+            needed = plural(refusal.bound, refusal.subject)
+            return f"its gang, {refusal.scope}, has {refusal.held} of the {needed} that it needs"
+        case Reason.GANG_DOES_NOT_FIT if refusal.cause:
+            return f"{needs}, and there is room for {refusal.available}; then {pod.name} {describe(pod, refusal.cause)}"
+        case Reason.TOPOLOGY:
+            return f"{needs} within one {refusal.subject}, and the best has room for {refusal.available}"
+        case Reason.ROOM_RESERVED:
+            return (
+                f"the room that it fits in is reserved for the gang {refusal.scope}, of {plural(refusal.wanted, 'pod')}"
+            )
+        case Reason.WAITING_FOR_ROOM if refusal.wanted:
+            names = refusal.subject + (", ..." if refusal.wanted > refusal.subject.count(",") + 1 else "")
+            leaving = plural(refusal.wanted, "terminating pod")
+            return f"has a place on {refusal.node} when it is freed by {leaving}: {names}"
+        case Reason.WAITING_FOR_ROOM:
+            return f"has a place on {refusal.node}, and starts when the pods that its job waits for are gone"
+        case Reason.SEARCH_LIMIT if refusal.node is None:
+            return f"the search for an arrangement of its {len(pod.askers)} GPU containers reached its limit"
     return None
 
 
@@ -102,15 +172,15 @@ def _about_nodes(pod: Pod, refusal: Refusal) -> str | None:
             text = f"needs {_amount(resource, refusal.wanted)} {name}; "
             text += f"the most free is {_amount(resource, refusal.available)}, on {node}"
             if refusal.largest is not None:
-                text += f", and the largest node has {_amount(resource, refusal.largest)}"
+                text += f", and the largest of those nodes has {_amount(resource, refusal.largest)}"
             return text
     return None
 
 
 def _about_cards(pod: Pod, refusal: Refusal) -> str:
     if refusal.ask is None:
-        text = f"its {len(pod.askers)} GPU containers need {refusal.wanted} MiB at the same time"
-        has = f"{refusal.node} has {refusal.available} MiB free on {plural(refusal.cards_found, 'card')}"
+        text = f"its {len(pod.askers)} GPU containers need {refusal.wanted} {refusal.subject} at the same time"
+        has = f"{refusal.node} has {refusal.available} free on {plural(refusal.cards_found, 'card')}"
         if refusal.reason is Reason.SEARCH_LIMIT:
             return f"{text}; {has}, but the search for an arrangement reached its limit"
         if refusal.wanted <= refusal.available:
@@ -122,36 +192,36 @@ def _about_cards(pod: Pod, refusal: Refusal) -> str:
 
 
 def _kind_of_card(pod: Pod, ask: Ask, refusal: Refusal) -> str | None:
-    wish, cards = pod.shape.cards, plural(ask.count, "card")
+    wish, some = pod.shape.cards, plural(ask.count, "card")
     best = f"the best node, {refusal.node}, has {refusal.cards_found}"
     match refusal.reason:
         case Reason.GPU_COUNT if not refusal.cards_found:
-            return f"{cards}; 0 of {plural(refusal.nodes, 'node')} have any"
+            return f"{some}; 0 of {plural(refusal.nodes, 'node')} have any"
         case Reason.GPU_COUNT:
             return (
                 f"{ask.count} distinct cards on one node; the largest node, {refusal.node}, has {refusal.cards_found}"
             )
         case Reason.GPU_MODEL:
             return (
-                f"{cards} of {_choice('model', wish.models.use, wish.models.avoid)}; {best} among its {refusal.subject}"
+                f"{some} of {_choice('model', wish.models.use, wish.models.avoid)}; {best} among its {refusal.subject}"
             )
         case Reason.GPU_UUID:
-            return f"{cards} with {_choice('UUID', sorted(wish.use_uuids), sorted(wish.avoid_uuids))}; {best}"
+            return f"{some} with {_choice('UUID', sorted(wish.use_uuids), sorted(wish.avoid_uuids))}; {best}"
         case Reason.GPU_MODE:
-            return f"{cards} in {' or '.join(sorted(wish.modes))} mode; {best}"
+            return f"{some} in {' or '.join(sorted(wish.modes))} mode; {best}"
         case Reason.GPU_UNHEALTHY:
             return f"{plural(ask.count, 'healthy card')}; {best}"
         case Reason.GPU_CORDONED:
-            return f"{cards} not cordoned; {best}"
+            return f"{some} not cordoned; {best}"
         case Reason.GPU_SIZE_UNKNOWN:
-            return f"part of {cards} whose memory size is known; {best}"
+            return f"part of {some} whose memory size is known; {best}"
         case Reason.GPU_NUMA:
-            return f"{cards} with room on one NUMA node; {best}"
+            return f"{some} with room on one NUMA node; {best}"
         case Reason.GPU_SLOTS:
-            return f"a free slot on {cards}; {best}, and its next card has all {refusal.wanted} slots in use"
+            return f"a free slot on {some}; {best}, and its next card has all {refusal.wanted} slots in use"
         case Reason.GPU_EXCLUSIVE:
             users = plural(refusal.wanted - refusal.available, "container")
-            return f"{cards} to itself; {best}, and its next card has {users} on it"
+            return f"{some} to itself; {best}, and its next card has {users} on it"
     return None
 
 
@@ -197,3 +267,12 @@ def _amount(resource: str, amount: int) -> str:
                 return f"{amount >> shift} {unit}"
         return f"{amount / (1 << 20):.1f} MiB" if amount >> 20 else f"{amount} bytes"
     return str(amount)
+
+
+_QUEUE_UNITS: dict[str, tuple[Callable[[int], str], str]] = {
+    "gpu": (cards, " cards"),
+    "cpu": (lambda amount: _amount(CPU, amount), " CPUs"),
+    "memory": (lambda amount: _amount(MEMORY, amount), " of memory"),
+    "gpu memory": (str, " MiB of GPU memory"),
+    "gpu cores": (str, " percent of compute"),
+}

@@ -59,10 +59,15 @@ class Arranger:
     def _enough_in_total(self) -> bool:
         spots = [spot for spot in self._spots if any(spot.fits)]
         asks = [(index, self._asks[index]) for index in self._lasting]
+        least = {index: self._least_memory(index) for index in self._lasting}
         return (
-            sum(ask.count * self._least_memory(index) for index, ask in asks) <= sum(s.free_mib for s in spots)
+            sum(ask.count * least[index] for index, ask in asks) <= sum(s.free_mib for s in spots)
             and sum(ask.count * ask.share.cores for _, ask in asks) <= sum(s.free_cores for s in spots)
             and sum(ask.count for _, ask in asks) <= sum(s.free_slots for s in spots)
+            and all(  # a card holds only so many shares of a given size or more
+                sum(ask.count for index, ask in asks if least[index] >= mib) <= sum(s.free_mib // mib for s in spots)
+                for mib in set(least.values()) - {0}
+            )
         )
 
     def _place_from(self, depth: int) -> bool:
@@ -71,7 +76,10 @@ class Arranger:
         if depth == len(self._lasting):
             return True
         index = self._lasting[depth]
-        for cards in self._choices(index):
+        # Two containers that ask alike could swap cards, so the second starts no earlier than the first.
+        twin = self._lasting[depth - 1] if depth and self._asks[self._lasting[depth - 1]] == self._asks[index] else None
+        start = 0 if twin is None else self._order.index(self._cards[twin][0])
+        for cards in self._choices(index, self._order[start:]):
             self._cards[index] = cards
             for position in cards:
                 self._on_card[position].append(index)
@@ -81,9 +89,9 @@ class Arranger:
                 self._on_card[position].pop()
         return False
 
-    def _choices(self, index: int) -> Iterator[tuple[int, ...]]:
+    def _choices(self, index: int, order: Sequence[int]) -> Iterator[tuple[int, ...]]:
         """Every set of cards for the ask, best first, leaving out those that only swap two cards that are alike."""
-        for zone in self._zones(index, self._order):
+        for zone in self._zones(index, order):
             yield from self._combinations(zone, self._asks[index].count)
 
     def _combinations(self, positions: list[int], count: int) -> Iterator[tuple[int, ...]]:

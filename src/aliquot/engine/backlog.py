@@ -1,77 +1,152 @@
-"""The pods that wait: those due a try, in order, and those set aside until something could help them."""
+"""Which job is tried next.
+
+Jobs with the same need stand in one line. When the head of a line is refused, the whole line is set aside until
+something changes, so a thousand hopeless pods cost one try.
+"""
 
 import heapq
-from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
+import math
+from collections.abc import Hashable
+from itertools import count
+from typing import NamedTuple
 
-from aliquot.model.pods import Pod, natural
+from aliquot.engine.quotas import Quotas, plus, within
+from aliquot.model.queues import Amounts
 
-Cause = TypeVar("Cause", bound=Hashable)
-_Turn = tuple[int, float, tuple[str, str], str]
-
-
-def turn(pod: Pod) -> _Turn:
-    """Higher priority first, then older, then by name."""
-    return -pod.priority, pod.created, natural(pod.key), pod.uid
+Turn = tuple[object, ...]
+_OUTSIDE_QUEUES: Turn = (False, 2)  # after the queues that are within their due, and before those beyond it
+_FIRST = "\0first"
 
 
-class Backlog(Generic[Cause]):
-    """Pods set aside for the same cause are woken together, after one test."""
+class Entry(NamedTuple):
+    turn: Turn  # within its queue; unique
+    job: str
+    queue: str | None
+    need: Hashable
+    demand: Amounts
+    first: bool  # it goes before all queues
+
+
+class _Line:
+    __slots__ = ("entries", "parked", "size")
 
     def __init__(self) -> None:
-        self.pods: dict[str, Pod] = {}
-        self._due: dict[str, _Turn] = {}
-        self._heap: list[_Turn] = []  # may also hold turns that are no longer due
-        self._parked: dict[Cause, set[str]] = {}
-        self._causes: dict[str, Cause] = {}
+        self.entries: list[tuple[Turn, int, Entry]] = []  # a heap, which may hold entries that were withdrawn
+        self.size = 0
+        self.parked = False
+
+
+class Backlog:
+    def __init__(self, quotas: Quotas) -> None:
+        self._quotas = quotas
+        self._entries: dict[str, Entry] = {}
+        self._lines: dict[Hashable, _Line] = {}
+        self._parked: set[Hashable] = set()
+        self._due: dict[str | None, list[tuple[Turn, int, Entry]]] = {}  # by queue, a heap with each line's head
+        self._ranks: dict[str, tuple[object, Turn]] = {}
+        self._serial = count()
 
     @property
     def has_due(self) -> bool:
-        return bool(self._due)
+        return len(self._lines) > len(self._parked)
 
     @property
     def has_parked(self) -> bool:
         return bool(self._parked)
 
-    def is_due(self, uid: str) -> bool:
-        return uid in self._due
+    def is_due(self, job: str) -> bool:
+        return job in self._entries and self._entries[job].need not in self._parked
 
-    def is_parked_for(self, cause: Cause) -> bool:
-        return cause in self._parked
+    def enter(self, entry: Entry) -> None:
+        self.withdraw(entry.job)
+        self._entries[entry.job] = entry
+        line = self._lines.setdefault(entry.need, _Line())
+        line.size += 1
+        heapq.heappush(line.entries, (entry.turn, next(self._serial), entry))
+        if line.entries[0][-1] is entry:
+            self._offer(line)
 
-    def add(self, pod: Pod) -> None:
-        self.pods[pod.uid] = pod
-        if pod.blocked is None:
-            self._make_due(pod.uid)
+    def withdraw(self, job: str) -> None:
+        if (entry := self._entries.pop(job, None)) is None:
+            return
+        line = self._lines[entry.need]
+        line.size -= 1
+        if not line.size:
+            del self._lines[entry.need]
+            self._parked.discard(entry.need)
+        elif line.entries[0][-1] is entry:
+            while not self._is_current(line.entries[0][-1]):
+                heapq.heappop(line.entries)
+            self._offer(line)
+        elif len(line.entries) > 2 * line.size:
+            line.entries = sorted(item for item in line.entries if self._is_current(item[-1]))
 
-    def remove(self, uid: str) -> Pod:
-        self._due.pop(uid, None)
-        if uid in self._causes:
-            cause = self._causes.pop(uid)
-            self._parked[cause].remove(uid)
-            if not self._parked[cause]:
-                del self._parked[cause]
-        return self.pods.pop(uid)
+    def park(self, job: str) -> None:
+        if entry := self._entries.get(job):
+            self._lines[entry.need].parked = True
+            self._parked.add(entry.need)
 
-    def next_due(self) -> Pod:
-        """The caller must then remove or park it."""
-        while True:
-            entry = heapq.heappop(self._heap)
-            uid = entry[-1]
-            if self._due.get(uid) == entry:
-                del self._due[uid]
-                return self.pods[uid]
+    def wake(self) -> None:
+        for need in self._parked:
+            self._lines[need].parked = False
+            self._offer(self._lines[need])
+        self._parked.clear()
 
-    def park(self, uid: str, cause: Cause) -> None:
-        self._parked.setdefault(cause, set()).add(uid)
-        self._causes[uid] = cause
+    def next_due(self) -> str:
+        """The key of the job. It stays due until it is withdrawn, entered again or parked."""
+        heads = {queue: head for queue in list(self._due) if (head := self._head(queue))}
+        if _FIRST in heads or len(heads) == 1:
+            return (heads.get(_FIRST) or next(iter(heads.values()))).job
+        # Each queue puts forward one job to its parent, deepest first.
+        paths = self._quotas.tree.paths
+        by_depth: dict[int, dict[str, Entry]] = {}
+        contest: list[tuple[Turn, Turn, Entry]] = []
+        for queue, head in heads.items():
+            if queue is not None and queue in paths:
+                by_depth.setdefault(len(paths[queue]), {})[queue] = head
+            else:
+                contest.append((_OUTSIDE_QUEUES, head.turn, head))
+        for depth in range(max(by_depth, default=0), 1, -1):
+            parents = by_depth.setdefault(depth - 1, {})
+            for queue, head in sorted(by_depth[depth].items(), key=lambda item: self._rank(*item)):
+                parents.setdefault(paths[queue][1], head)
+        contest += [(self._rank(queue, head), (), head) for queue, head in by_depth.get(1, {}).items()]
+        return min(contest)[-1].job
 
-    def wake(self, lifted: Callable[[Cause], bool]) -> None:
-        for cause in [cause for cause in self._parked if lifted(cause)]:
-            for uid in self._parked.pop(cause):
-                del self._causes[uid]
-                self._make_due(uid)
+    def _is_current(self, entry: Entry) -> bool:
+        return self._entries.get(entry.job) is entry
 
-    def _make_due(self, uid: str) -> None:
-        self._due[uid] = entry = turn(self.pods[uid])
-        heapq.heappush(self._heap, entry)
+    def _offer(self, line: _Line) -> None:
+        if not line.parked:
+            entry = line.entries[0][-1]
+            heapq.heappush(self._due.setdefault(_FIRST if entry.first else entry.queue, []), line.entries[0])
+
+    def _head(self, queue: str | None) -> Entry | None:
+        heap = self._due[queue]
+        while heap:
+            entry = heap[0][-1]
+            if self._is_current(entry) and entry.need not in self._parked:
+                return entry
+            heapq.heappop(heap)
+        del self._due[queue]
+        return None
+
+    def _rank(self, name: str, head: Entry) -> Turn:
+        """Where a queue stands among its siblings, with its next job added. Lower goes first."""
+        quotas = self._quotas
+        version = (quotas.shares_version, quotas.tallies[name].version, head.demand)
+        known, rank = self._ranks.get(name, (None, ()))
+        if known != version:
+            queue, held, due = quotas.tree.queues[name], quotas.held(name), quotas.due(name)
+            after = plus(held, head.demand)
+            standing = (not within(after, due), not within(after, quotas.quota(name)), -queue.priority)
+            rank = (*standing, _dominant(after, due), _dominant(held, due), queue.created, name)
+            self._ranks[name] = version, rank
+        return rank
+
+
+def _dominant(amounts: Amounts, due: tuple[int | None, ...]) -> float:
+    pairs = zip(amounts, due, strict=True)
+    return max(
+        (amount / bound if bound else math.inf for amount, bound in pairs if amount and bound is not None), default=0
+    )

@@ -29,7 +29,8 @@ class Candidates(NamedTuple):
     memory_mib: Ints
     cores: Ints
     slots: Ints
-    gave_up: int = 0  # nodes on which the search reached its bound
+    gave_up: int = 0  # nodes on which the search reached a bound
+    cut_short: tuple[int, ...] = ()  # the rows of those where it was the pod's, which are worth another try
 
 
 def candidates(columns: Columns, shape: Shape, rows: Ints, eligible: Mask, keys: Sequence[CardKey]) -> Candidates:
@@ -73,8 +74,8 @@ def _searched(
     for at in sorted(possible.nonzero()[0].tolist(), key=lambda at: int(columns.name_rank()[rows[at]])):
         figures = [figure[at].tolist() for figure in per_card] + [map(tuple, figure[at].tolist()) for figure in per_ask]
         spots = tuple(map(Spot._make, zip(*figures, strict=True)))
-        ways.extend((int(rows[at]), way) for way in search.ways(spots, tuple(orders[at].tolist())))
-    return _as_arrays(columns, shape, ways)._replace(gave_up=search.gave_up)
+        ways.extend((int(rows[at]), way) for way in search.ways(int(rows[at]), spots, tuple(orders[at].tolist())))
+    return _as_arrays(columns, shape, ways)._replace(gave_up=search.gave_up, cut_short=tuple(search.cut_short))
 
 
 class _Search:
@@ -82,15 +83,22 @@ class _Search:
 
     def __init__(self, shape: Shape, keep_all: bool) -> None:
         self.gave_up = 0
+        self.cut_short: list[int] = []
         self._asks = shape.asks
         self._keep_all = keep_all
         self._budget = STEPS_PER_POD
         self._first_try = _FIRST_TRY_STEPS * sum(ask.count for ask in shape.asks)
         self._solved: dict[object, list[Arrangement] | None] = {}
 
-    def ways(self, spots: tuple[Spot, ...], order: tuple[int, ...]) -> list[Arrangement]:
+    def ways(self, row: int, spots: tuple[Spot, ...], order: tuple[int, ...]) -> list[Arrangement]:
         if (spots, order) not in self._solved:
-            self._solved[spots, order] = self._solve(spots, order)
+            in_full = self._budget >= STEPS_PER_NODE
+            ways = self._solve(spots, order)
+            if ways is None and not in_full:
+                self.gave_up += 1
+                self.cut_short.append(row)
+                return []
+            self._solved[spots, order] = ways
         ways = self._solved[spots, order]
         self.gave_up += ways is None
         return ways or []

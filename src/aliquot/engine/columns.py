@@ -4,13 +4,13 @@ Every write stamps its row with a clock, so that whatever is derived from the co
 for the changed rows alone.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from aliquot.model.cards import MILLION, Load, Mode
+from aliquot.model.cards import MILLION, CardKind, Load
 from aliquot.model.nodes import Node
 from aliquot.model.pods import natural
 
@@ -44,13 +44,11 @@ def used_share(size: Ints, free: Ints) -> Ints:
     return (size - free) * MILLION // np.maximum(size, 1)
 
 
-class CardKind(NamedTuple):
-    model: str
-    memory_mib: int
-
-
 class Columns:
-    def __init__(self) -> None:
+    def __init__(self, taken: Callable[[str], tuple[Mapping[str, int], Sequence[Load]]]) -> None:
+        """`taken` says what a node's pods take. It is asked only when a row that was touched is next read."""
+        self._taken = taken
+        self._touched: set[int] = set()
         self.clock = 0
         self.layout = 0  # changes when the arrays are resized, which voids everything derived from them
         self.nodes: list[Node | None] = []
@@ -82,12 +80,15 @@ class Columns:
         return order[: self.height - len(self._spare_rows)]
 
     def cards(self, rows: Ints) -> Cards:
+        self._catch_up()
         return Cards._make(self._cards.take(rows, axis=1))
 
     def cards_at(self, rows: Ints, positions: Ints) -> Cards:
+        self._catch_up()
         return Cards(*self._cards[:, rows, positions])
 
     def free(self, resource: str) -> Ints:
+        self._catch_up()
         column = self._free.get(resource)
         return np.zeros(self.height, np.int64) if column is None else column
 
@@ -110,31 +111,37 @@ class Columns:
         self._name_rank = None
 
     def describe(self, row: int, node: Node) -> None:
-        """Write what the node offers. `account` must follow."""
+        """Write what the node offers. `touch` must follow."""
         if len(node.cards) > self.width:
             self._resize(self.height, len(node.cards))
         self._clear(row)
         self.nodes[row] = node
         self.service[row] = node.service
         for position, card in enumerate(node.cards):
-            in_service = card.healthy and not card.cordoned and card.mode is not Mode.MIG
-            kind = self.kinds.setdefault(CardKind(card.model, card.memory_mib), len(self.kinds)) if in_service else 0
+            kind = self.kinds.setdefault(card.kind, len(self.kinds))
             self._cards[:, row, position] = (card.memory_mib, card.cores, card.slots, 0, 0, 0, card.numa, kind)
         for resource in node.allocatable.keys() - self._free.keys():
             self._free[resource] = np.zeros(self.height, np.int64)
 
-    def account(self, row: int, requested: Mapping[str, int], loads: Sequence[Load]) -> None:
-        """Write what is left on the node, given what its pods take."""
-        for resource, amount in self.node(row).allocatable.items():
-            self._free[resource][row] = max(amount - requested.get(resource, 0), -_MOST)
-        if loads:
-            count = len(loads)
-            self._cards[3:6, row, :count] = self._cards[0:3, row, :count] - np.array(loads).T
+    def touch(self, row: int) -> None:
+        """What runs on the node has changed."""
+        self._touched.add(row)
         self.clock += 1
         self.changed_at[row] = self.clock
 
+    def _catch_up(self) -> None:
+        while self._touched:
+            row = self._touched.pop()
+            node = self.node(row)
+            requested, loads = self._taken(node.name)
+            for resource, amount in node.allocatable.items():
+                self._free[resource][row] = max(amount - requested.get(resource, 0), -_MOST)
+            if count := len(loads):
+                self._cards[3:6, row, :count] = self._cards[0:3, row, :count] - list(zip(*loads, strict=True))
+
     def _clear(self, row: int) -> None:
         self.nodes[row] = None
+        self._touched.discard(row)
         self._cards[:, row] = 0
         for column in self._free.values():
             column[row] = 0

@@ -1,125 +1,290 @@
-"""The engine's front: events go in, placements come out."""
+"""Tries the waiting jobs in turn, each as far as it can go: free room, room that is being freed, then eviction.
 
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+A job that is refused is set aside. Room being freed wakes all such jobs at once; a mere shift in who holds what, which
+can give grounds for a reclaim, wakes them once nothing else is due.
+"""
 
-from aliquot.engine.backlog import Backlog
-from aliquot.engine.ledger import Ledger
-from aliquot.engine.mix import Mix
-from aliquot.engine.placer import Placer
-from aliquot.engine.repulsion import Domains, Repellers
-from aliquot.engine.shortfall import shortfall
-from aliquot.model.nodes import Node
-from aliquot.model.pods import Placement, Pod, Shape
-from aliquot.model.policy import Policy
-from aliquot.model.refusals import Refusal
+import heapq
+from functools import partial
+
+from msgspec import structs
+
+from aliquot.engine.assembly import Assembly
+from aliquot.engine.backlog import Backlog, Entry
+from aliquot.engine.clearing import moved_uid
+from aliquot.engine.crew import Crew
+from aliquot.engine.evicting import Evicting
+from aliquot.engine.nominations import KEEP_SECONDS, Nominations
+from aliquot.engine.protection import Protection
+from aliquot.engine.reservation import Reservation
+from aliquot.engine.seating import seat
+from aliquot.engine.topology import Topology
+from aliquot.engine.waiting import need_of
+from aliquot.engine.world import World
+from aliquot.model.decisions import Clearance, Decisions, Eviction
+from aliquot.model.pods import Placement, Pod, State, natural
+from aliquot.model.policy import Options
+from aliquot.model.queues import NOTHING, Amounts, Resource
+
+_STIR_SECONDS = 1.0
 
 
-class _Need(NamedTuple):
-    """All that decides whether a pod fits. If one pod with this need is refused, so are the others."""
-
-    shape: Shape
-    barred: Domains
-
-
-class Engine:
-    def __init__(self, policy: Policy = Policy.DEFAULT) -> None:
-        self.ledger = Ledger()
-        self._placer = Placer(self.ledger.columns, policy)
-        self._repellers = Repellers(self.ledger)
-        self._mix = Mix()
-        self._backlog: Backlog[_Need] = Backlog()
-        self._freed_seen = 0
-
-    @property
-    def waiting(self) -> dict[str, Pod]:
-        return self._backlog.pods
+class Cycle:
+    def __init__(self, world: World, options: Options) -> None:
+        self.topology = Topology(world.ledger)
+        self.protection = Protection(world)
+        self.nominations = Nominations(world)
+        self.reservation = Reservation(world, self.topology)
+        self.evicting = Evicting(world, self.topology, self.protection, self.remind)
+        self.backlog = Backlog(world.quotas)
+        self.touched: set[str] = set()  # jobs whose place in the backlog is out of date
+        self.overdue: list[Pod] = []  # terminating pods that are not worth waiting for
+        self.short_since: dict[str, float] = {}  # by job
+        self.failed_binds: set[str] = set()  # gangs, since they were last seen whole
+        self._world = world
+        self._options = options
+        self.urgent: set[str] = set()  # jobs that have just lost the room kept for them
+        self._resting: dict[str, float] = {}  # jobs that may cause no eviction until then
+        self._alarms: list[float] = []
+        self._alarm_set: set[float] = set()
+        self._freed = self._stirred = self._to_review = self._to_divide = False
+        self._next_stir = 0.0
+        self._started: dict[str, Pod] = {}
+        self._decided = Decisions()
 
     @property
     def busy(self) -> bool:
-        """Whether `decide` has anything to try."""
-        return self._backlog.has_due or (self._backlog.has_parked and self._freed_seen != self.ledger.freed)
+        stirred = self._stirred and self.backlog.has_parked and self._world.time >= self._next_stir
+        woken = self._freed and self.backlog.has_parked
+        return bool(self.backlog.has_due or self.touched or self._to_review or self._to_divide or woken or stirred)
 
-    def is_due(self, uid: str) -> bool:
-        """Whether the pod waits only for its turn to be tried."""
-        return self._backlog.is_due(uid)
+    @property
+    def next_alarm(self) -> float | None:
+        times = self._alarms[:1] + [self._next_stir] * (self._stirred and self.backlog.has_parked)
+        return min(times, default=None)
 
-    def set_node(self, node: Node) -> None:
-        self.ledger.set_node(node)
+    def remind(self, time: float) -> None:
+        if time not in self._alarm_set:
+            self._alarm_set.add(time)
+            heapq.heappush(self._alarms, time)
 
-    def remove_node(self, name: str) -> None:
-        self.ledger.remove_node(name)
+    def changed(self, *, freed: bool, review: bool = False) -> None:
+        """Something has changed from outside."""
+        self._freed |= freed
+        self._to_review |= freed or review
+        self._to_divide = has_queues = bool(self._world.quotas.tallies)
+        self._stirred |= has_queues
+        self.evicting.forget()
 
-    def set_pod(self, pod: Pod) -> None:
-        """Take the pod as it is now. Setting a placed pod as unbound gives its place back."""
-        known = self.ledger.pods.get(pod.uid) or self._backlog.pods.get(pod.uid)
-        if known == pod:
-            return
-        if known is None or known.shape != pod.shape:
-            self._mix.count(pod.shape, 1)
-            if known is not None:
-                self._mix.count(known.shape, -1)
-        self._take_out(pod.uid)
-        if pod.node is None:
-            self._backlog.add(pod)
-        else:
-            self.ledger.add(pod)
-            self._repellers.add(pod)
+    def rest(self, job: str, until: float) -> None:
+        self._resting = {key: time for key, time in self._resting.items() if time > self._world.time} | {job: until}
+        self.touched.add(job)
 
-    def remove_pod(self, uid: str) -> None:
-        if (pod := self._take_out(uid)) is not None:
-            self._mix.count(pod.shape, -1)
-
-    def reweigh(self) -> None:
-        """Take the packing weights from the current pods now, without waiting for them to drift."""
-        self._placer.set_weights(self._mix.weigh())
-
-    def decide(self, most: int | None = None) -> list[Placement]:
-        """Try up to `most` waiting pods, in turn. The ledger counts each placement at once."""
-        if self._mix.drifted:
-            self.reweigh()
-        placements = []
+    def run(self, most: int | None) -> Decisions:
+        self._decided, self._started = Decisions(), {}
+        self.protection.unstarted = self._started
+        while self._alarms and self._alarms[0] <= self._world.time:
+            self._alarm_set.remove(heapq.heappop(self._alarms))
+            self._freed = self._to_review = True
+        if self._to_divide:
+            self._to_divide = False
+            self._world.divide()
         tries = 0
         while tries != most and self._anything_due():
             tries += 1
-            pod = self._backlog.next_due()
-            need = self._need(pod)
-            allowed = self._repellers.allowed(need.barred)
-            place = None if self._backlog.is_parked_for(need) else self._placer.best(pod.shape, allowed)
-            if place is None:
-                self._backlog.park(pod.uid, need)
-            else:
-                placements.append(place.given_to(pod))
-                self.set_pod(placements[-1].bound_pod())
-        return placements
-
-    def refusals(self, uids: Iterable[str]) -> Iterator[tuple[list[Pod], Refusal]]:
-        """Why these pods wait, a group at a time. Pods that have not been tried yet, or would fit, are left out."""
-        groups: dict[_Need | Refusal, list[Pod]] = {}
-        for uid in uids:
-            if (pod := self._backlog.pods.get(uid)) is not None and not self._backlog.is_due(uid):
-                groups.setdefault(pod.blocked or self._need(pod), []).append(pod)
-        for cause, pods in groups.items():
-            if isinstance(cause, Refusal):
-                yield pods, cause
-            elif found := shortfall(
-                self.ledger.columns, self._placer, cause.shape, self._repellers.allowed(cause.barred)
-            ):
-                yield pods, found
+            self._try(self._world.crews[self.backlog.next_due()])
+        self.protection.unstarted = {}
+        self._decided.placements = list(map(Placement.of, self._started.values()))
+        return self._decided
 
     def _anything_due(self) -> bool:
-        if self._freed_seen != self.ledger.freed:
-            self._freed_seen = self.ledger.freed
-            # The barred domains may have changed too, so those pods are simply tried again.
-            self._backlog.wake(lambda need: bool(need.barred) or self._placer.best(need.shape) is not None)
-        return self._backlog.has_due
+        if self._to_review:
+            self._review()
+        while self.touched:
+            self._enter(self.touched.pop())
+        if self._freed:
+            self._wake()
+        if not self.backlog.has_due and self._stirred and self._world.time >= self._next_stir:
+            self._stirred = False
+            self._next_stir = self._world.time + _STIR_SECONDS * self._options.watching
+            self._world.divide()
+            self._wake()
+        return self.backlog.has_due
 
-    def _need(self, pod: Pod) -> _Need:
-        return _Need(pod.shape, self._repellers.barred(pod))
+    def _wake(self) -> None:
+        self._freed = False
+        self.evicting.forget()
+        self.backlog.wake()
 
-    def _take_out(self, uid: str) -> Pod | None:
-        if uid in self.ledger.pods:
-            pod = self.ledger.remove(uid)
-            self._repellers.remove(pod)
-            return pod
-        return self._backlog.remove(uid) if uid in self._backlog.pods else None
+    def _review(self) -> None:
+        self._to_review = False
+        review = self.nominations.review()
+        self._start(review.started)
+        self.overdue += review.overdue
+        self._withdrawn(review.withdrawn)
+        self.urgent.update(pod.job_key for pod in review.withdrawn)
+        self._freed |= review.freed
+
+    def _withdrawn(self, pods: list[Pod]) -> None:
+        self._decided.withdrawn += [pod.uid for pod in pods]
+        self.touched.update(pod.job_key for pod in pods)
+        self._freed |= bool(pods)
+
+    def _enter(self, key: str) -> None:
+        crew = self._world.crews.get(key)
+        short = crew is not None and self._note_shortness(crew)
+        if crew is None or not (crew.has_waiting or short):
+            self.backlog.withdraw(key)
+            self.urgent.discard(key)
+            if crew is None:
+                self.short_since.pop(key, None)
+                self.failed_binds.discard(key)
+            if key == self.reservation.holder:
+                self.reservation.release()
+                self._freed = True
+            return
+        job, pods = crew.job, crew.next_pods()
+        first = short or key in self.urgent or key == self.reservation.holder
+        size = crew.size(job.root, crew.placed)
+        standing = 0 if not crew.stands(job.root, crew.placed) else 1 if size <= job.root.min_pods else 2
+        created = job.created if job.created is not None else min((pod.created for pod in pods), default=0.0)
+        turn = (-crew.priority, standing, created, natural(job.name or pods[0].key), key)
+        shares_a_line = not (job.key or first or job.evicts_from or key in self._resting)
+        need = need_of(self._world, pods[0]) if shares_a_line else key
+        demand = self._world.demand(pods) if job.queue else NOTHING
+        self.backlog.enter(Entry(turn, key, job.queue, need, demand, first))
+
+    def _note_shortness(self, crew: Crew) -> bool:
+        """The clock stops only once the gang is seen whole, or Bindings that keep failing would keep resetting it."""
+        if crew.job.root.is_loose:
+            return False
+        if not crew.is_short:
+            if crew.key in self.short_since and self.protection.unconfirmed.isdisjoint(crew.pods):
+                del self.short_since[crew.key]
+                self.failed_binds.discard(crew.key)
+            return False
+        if crew.key not in self.short_since:
+            last_change = max(pod.started if pod.node else pod.created for pod in crew.pods.values())
+            self.short_since[crew.key] = (
+                self._world.time if self._options.watching else crew.job.short_since or last_change
+            )
+        return True
+
+    def _try(self, crew: Crew) -> None:
+        was_urgent, held_room = crew.key in self.urgent, crew.key == self.reservation.holder
+        self.urgent.discard(crew.key)
+        if held_room:
+            self.reservation.release()
+        if self._advance(crew) or self._break_up(crew):
+            self.touched.add(crew.key)
+            self._stirred |= bool(self._world.quotas.tallies)
+            self._freed |= held_room
+            return
+        self.reservation.claim(crew)
+        holds_room = crew.key == self.reservation.holder
+        self._freed |= held_room and not holds_room
+        if was_urgent or held_room != holds_room:
+            self._enter(crew.key)
+        self.backlog.park(crew.key)
+
+    def _advance(self, crew: Crew) -> bool:
+        if not crew.has_waiting or self._world.quotas.tree.refusal(crew.job.queue):
+            return False
+        if self._take_free_room(crew):
+            return True
+        demand = self._world.demand(crew.next_pods())
+        if not self.reservation.yields_to(crew, demand):
+            return self._wait_for_room(crew) or self._evict_for(crew, demand)
+        with self.reservation.lifted():
+            return self._take_free_room(crew) or self._wait_for_room(crew) or self._evict_for(crew, demand)
+
+    def _step(self, crew: Crew, state: State) -> list[Pod]:
+        world = self._world
+        with world.what_if() as trial:
+            if Assembly(world, self.topology, crew, partial(seat, world, state=state)).step():
+                trial.keep()
+                return [pod for uid in trial.originals() if (pod := world.pods[uid]).state is state]
+        return []
+
+    def _take_free_room(self, crew: Crew) -> bool:
+        # While some of a gang waits for its room, the rest must not start ahead of it.
+        if not crew.job.root.is_loose and sum(crew.placed.values()) > sum(crew.running.values()):
+            return False
+        pods = self._step(crew, State.RUNNING)
+        self._start(pods)
+        return bool(pods)
+
+    def _wait_for_room(self, crew: Crew) -> bool:
+        in_state = self._world.in_state
+        pods = self._step(crew, State.NOMINATED) if in_state[State.LEAVING] or in_state[State.NOMINATED] else []
+        if pods:
+            self._clear(crew, pods, [])
+        return bool(pods)
+
+    def _evict_for(self, crew: Crew, demand: Amounts) -> bool:
+        if not self._may_evict(crew, crew.job.evicts_from):
+            return False
+        world = self._world
+        with world.what_if() as trial:
+            evictions = self.evicting.clear_for(crew, demand)
+            trial.keep()
+            changed = [world.pods.get(uid) for uid in trial.originals()]
+        if evictions is None:
+            return False
+        nominees = [pod for pod in changed if pod and pod.state is State.NOMINATED]
+        left_over = world.demand([e.pod for e in evictions])[Resource.GPU] > world.demand(nominees)[Resource.GPU]
+        self._freed |= left_over and self.backlog.has_parked
+        self._clear(crew, nominees, evictions)
+        return True
+
+    def _break_up(self, crew: Crew) -> bool:
+        grace = crew.job.grace_seconds
+        # A gang whose missing pods only wait for their room is about to be whole.
+        mending = crew.stands(crew.job.root, crew.placed) and crew.key not in self.failed_binds
+        if (
+            grace is None
+            or mending
+            or not crew.is_short
+            or not self._may_evict(crew, self.short_since[crew.key] + grace)
+        ):
+            return False
+        if (evictions := self.evicting.break_up(crew)) is None:
+            return False
+        self._withdrawn(self.nominations.withdraw(crew.key))
+        self._clear(crew, [], evictions)
+        self._freed = True
+        return True
+
+    def _may_evict(self, crew: Crew, not_before: float) -> bool:
+        until = max(not_before, self._resting.get(crew.key, 0.0))
+        if self._options.evictions and until > self._world.time:
+            self.remind(until)
+        return self._options.evictions and until <= self._world.time
+
+    def _start(self, pods: list[Pod]) -> None:
+        for pod in pods:
+            self._started[pod.uid] = pod
+            self.protection.unconfirmed.add(pod.uid)
+            self.touched.add(pod.job_key)
+
+    def _clear(self, crew: Crew, nominees: list[Pod], evictions: list[Eviction]) -> None:
+        world, expires = self._world, self._world.time + KEEP_SECONDS
+        real, moves = [], []
+        for eviction in evictions:
+            victim = eviction.pod
+            self.touched.add(victim.job_key)
+            if move := self.nominations.move_of(victim):
+                self.nominations.keep_move(moved_uid(victim.uid), expires)
+            if self._started.pop(victim.uid, None):  # nobody has been told of its place yet
+                self.protection.unconfirmed.discard(victim.uid)
+                world.put(victim.unplaced())
+                self._to_review = True
+                continue
+            self.protection.doom(victim)
+            real.append(structs.replace(eviction, moves_to=move.node) if move else eviction)
+            moves += [move] if move else []
+        if nominees:
+            self.nominations.promise(crew.key, [pod.uid for pod in nominees], expires, anywhere=not evictions)
+            self.remind(expires)
+        placements = tuple(map(Placement.of, nominees))
+        self._decided.clearances.append(Clearance(crew.key, placements, tuple(real), tuple(moves), expires))

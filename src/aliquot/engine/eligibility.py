@@ -28,7 +28,9 @@ NODE_RULES: dict[Reason, Callable[[NodeFilter, Node], bool]] = {
 }
 
 CARD_RULES: dict[Reason, Callable[[CardFilter, Card], bool]] = {
-    Reason.GPU_MODEL: lambda wish, card: wish.models.allows(card.model),
+    Reason.GPU_MODEL: lambda wish, card: (
+        wish.models.allows(card.model) and (wish.kinds is None or card.kind in wish.kinds)
+    ),
     Reason.GPU_UUID: lambda wish, card: wish.allows_uuid(card.uuid),
     Reason.GPU_MODE: lambda wish, card: card.mode in wish.modes,
     Reason.GPU_UNHEALTHY: lambda _, card: card.healthy,
@@ -49,8 +51,10 @@ class _Table:
 class Eligibility:
     def __init__(self, columns: Columns) -> None:
         self._columns = columns
-        self._nodes: Recent[NodeFilter, _Table] = Recent(columns, lambda _: _Table(columns.height), 1024)
-        self._cards: Recent[CardFilter, _Table] = Recent(columns, lambda _: _Table(columns.height, columns.width), 256)
+        self._nodes: Recent[NodeFilter, _Table] = Recent(columns, lambda _: _Table(columns.height), 1 << 23)
+        self._cards: Recent[CardFilter, _Table] = Recent(
+            columns, lambda _: _Table(columns.height, columns.width), 1 << 21
+        )
 
     def node_faults(self, wish: NodeFilter) -> Faults:
         table = self._nodes[wish]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from aliquot.engine.columns import Cards, Ints, Mask
-from aliquot.model.cards import ALL_CORES, WHOLE_PORTION, Share
+from aliquot.model.cards import ALL_CORES, WHOLE_PORTION, Load, Share
 from aliquot.model.refusals import Reason
 
 
@@ -56,6 +56,11 @@ def room(share: Share, unshared: bool, cards: Cards, eligible: Mask) -> Room:
     for _, passes in rules(share, cards, memory_mib, alone):
         fits &= passes
     return Room(fits, memory_mib, alone)
+
+
+def room_on_one(share: Share, unshared: bool, size: Load, free: Load) -> Room:
+    """The same for a single card; each answer is an array of no dimension."""
+    return room(share, unshared, Cards._make(map(np.array, (*size, *free, 0, 0))), np.array(True))
 
 
 def most_on_one_numa_node(fits: Mask, numa: Ints) -> Ints:

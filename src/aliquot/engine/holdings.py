@@ -44,13 +44,13 @@ def named_loads(cards: Sequence[Card], pod: Pod) -> Loads | None:
     return {position: peak_load(cards[position], shares) for position, shares in by_card.items()}
 
 
-def settle(cards: Sequence[Card], pods: Iterable[Pod]) -> dict[str, Loads]:
-    """What each pod takes from each card, by pod UID."""
+def settle(cards: Sequence[Card], pods: Iterable[Pod], beside: Sequence[Load]) -> dict[str, Loads]:
+    """What each pod takes from each card, by pod UID. `beside` is what others are known to take."""
     pods = sorted(pods, key=lambda pod: pod.uid)
-    if not cards:
+    if not cards or not pods:
         return {pod.uid: {} for pod in pods}
     on_card, unnamed = _bundles(cards, pods)
-    for bundle, position in zip(unnamed, _Guess(cards, on_card, unnamed).positions(), strict=True):
+    for bundle, position in zip(unnamed, _Guess(cards, beside, on_card, unnamed).positions(), strict=True):
         for uid, shares in bundle.shares.items():
             on_card[position].shares[uid] += shares
     loads: dict[str, Loads] = {pod.uid: {} for pod in pods}
@@ -102,10 +102,14 @@ def _numbered(pod: Pod) -> Iterator[tuple[Hold, tuple[str, int]]]:
 class _Guess:
     """Finds cards for the unnamed bundles without overfilling any, or failing that, overfilling the emptiest."""
 
-    def __init__(self, cards: Sequence[Card], on_card: list[_Bundle], bundles: list[_Bundle]) -> None:
+    def __init__(
+        self, cards: Sequence[Card], beside: Sequence[Load], on_card: list[_Bundle], bundles: list[_Bundle]
+    ) -> None:
         self._cards = cards
         self._on_card = on_card
-        self._used = [bundle.load_on(card) for card, bundle in zip(cards, on_card, strict=True)]
+        self._used = [
+            load.plus(bundle.load_on(card)) for card, load, bundle in zip(cards, beside, on_card, strict=True)
+        ]
         self._bundles = bundles
         self._chosen: list[int] = []
 
@@ -137,8 +141,7 @@ class _Guess:
         beside = {at for at, other in placed if bundle.is_apart_from(other)}
         sorts: dict[object, int] = {}
         for at, card in enumerate(self._cards):
-            after = self._used[at].plus(bundle.load_on(card))
-            if after.memory_mib <= card.memory_mib and after.cores <= card.cores and after.slots <= card.slots:
+            if self._used[at].plus(bundle.load_on(card)).fits(card):
                 sorts.setdefault((card.memory_mib, card.healthy, self._used[at], at in beside), at)
         # Bundles stay apart where they can. Assuming a healthy card errs on the side of less room.
         return sorted(sorts.values(), key=lambda at: (at in beside, not self._cards[at].healthy, self._room(at)))

@@ -2,16 +2,41 @@
 
 The ledger records facts and refuses none: a pod that someone else bound is counted even if it overfills a card.
 Its state depends only on the nodes and pods that it holds now.
+
+It offers two views. `soon` is the room once the leaving pods have left and the promised ones have come. `now` is
+the room that is free both then and at this moment, so a pod placed in it takes nothing that is kept for another.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from aliquot.engine.charges import Charge, charge_for
 from aliquot.engine.columns import Columns
 from aliquot.engine.holdings import Loads, named_loads, settle
-from aliquot.model.cards import Load
-from aliquot.model.nodes import Node
-from aliquot.model.pods import Pod
+from aliquot.model.cards import MILLION, Card, CardKind, Load
+from aliquot.model.nodes import CPU, MEMORY, Node
+from aliquot.model.pods import Pod, State
+from aliquot.model.queues import Amounts
+
+Taken = tuple[Mapping[str, int], Sequence[Load]]  # of the node's resources, and of each card
+
+
+class _Sum:
+    """What some of a node's pods take."""
+
+    __slots__ = ("pods", "requested", "used")
+
+    def __init__(self, cards: int) -> None:
+        self.pods = 0
+        self.requested: dict[str, int] = {}
+        self.used = [Load()] * cards
+
+    def add(self, pod: Pod, loads: Loads, times: int) -> None:
+        self.pods += times
+        for resource, amount in pod.shape.resources:
+            self.requested[resource] = self.requested.get(resource, 0) + times * amount
+        for position, load in loads.items():
+            self.used[position] = self.used[position].plus(load, times)
 
 
 class Account:
@@ -20,55 +45,85 @@ class Account:
     def __init__(self) -> None:
         self.node: Node | None = None
         self.row = -1
+        self.version = 0
         self.pods: dict[str, Pod] = {}
-        self.requested: Counter[str] = Counter()
         self.loads: dict[str, Loads] = {}  # by pod UID
-        self.used: list[Load] = []  # by card position
         self._guessing = False  # some pod's cards are not named, so any change may move the guess
+        self._settle()
+
+    @property
+    def cards(self) -> tuple[Card, ...]:
+        return self.node.cards if self.node else ()
+
+    def soon(self) -> Taken:
+        return self._running_and(self._kept, self._kept)
+
+    def now(self) -> Taken:
+        return self._running_and(self._kept, self._leaving)
+
+    def actual(self) -> Taken:
+        return self._running_and(self._leaving, self._leaving)
 
     def describe(self, node: Node | None) -> None:
         self.node = node
         self._settle()
 
-    def add(self, pod: Pod) -> None:
-        self.pods[pod.uid] = pod
-        for resource, amount in pod.shape.resources:
-            self.requested[resource] += amount
-        loads = named_loads(self.node.cards, pod) if self.node else {}
-        if loads is None or (loads and self._guessing):
+    def replace(self, before: Pod | None, after: Pod | None) -> bool:
+        """Whether the other pods' loads were worked out anew."""
+        moved = False
+        if before is not None:
+            del self.pods[before.uid]
+            loads = self.loads.pop(before.uid)
+            self._sum_for(before).add(before, loads, -1)
+            moved = bool(loads) and self._guessing
+        if after is not None:
+            self.pods[after.uid] = after
+            named = named_loads(self.cards, after) if self.node else {}
+            self.loads[after.uid] = named or {}
+            self._sum_for(after).add(after, named or {}, 1)
+            moved |= named is None or (bool(named) and self._guessing)
+        if moved:
             self._settle()
-        else:
-            self.loads[pod.uid] = loads
-            self._charge(loads, 1)
+        return moved
 
-    def remove(self, pod: Pod) -> None:
-        del self.pods[pod.uid]
-        for resource, amount in pod.shape.resources:
-            self.requested[resource] -= amount
-        loads = self.loads.pop(pod.uid)
-        if loads and self._guessing:
-            self._settle()
-        else:
-            self._charge(loads, -1)
+    def _sum_for(self, pod: Pod) -> _Sum:
+        if pod.state is State.RUNNING:
+            return self._running
+        return self._leaving if pod.state is State.LEAVING else self._kept
 
-    def _charge(self, loads: Loads, times: int) -> None:
-        for position, load in loads.items():
-            self.used[position] = self.used[position].plus(load, times)
+    def _running_and(self, one: _Sum, other: _Sum) -> Taken:
+        """The running pods, and the larger of two other sums."""
+        running = self._running
+        if not (one.pods or other.pods):
+            return running.requested, running.used
+        requested = dict(running.requested)
+        for name in one.requested.keys() | other.requested.keys():
+            requested[name] = requested.get(name, 0) + max(one.requested.get(name, 0), other.requested.get(name, 0))
+        extra = one.used if one is other else [Load(*map(max, a, b)) for a, b in zip(one.used, other.used, strict=True)]
+        return requested, list(map(Load.plus, running.used, extra))
 
     def _settle(self) -> None:
-        cards = self.node.cards if self.node else ()
+        """Pods that are really there are settled first, so that no promise moves the guess about them."""
+        cards = self.cards
         self._guessing = any(named_loads(cards, pod) is None for pod in self.pods.values())
-        self.loads = settle(cards, self.pods.values())
-        self.used = [Load()] * len(cards)
-        for loads in self.loads.values():
-            self._charge(loads, 1)
+        self._running, self._leaving, self._kept = _Sum(len(cards)), _Sum(len(cards)), _Sum(len(cards))
+        self.loads = {}
+        for kept in (False, True):
+            pods = [pod for pod in self.pods.values() if pod.state.is_kept == kept]
+            self.loads |= settle(cards, pods, self._running.used)
+            for pod in pods:
+                self._sum_for(pod).add(pod, self.loads[pod.uid], 1)
 
 
 class Ledger:
-    def __init__(self) -> None:
-        self.columns = Columns()
-        self.pods: dict[str, Pod] = {}
-        self.freed = 0  # counts the changes that could let a refused pod fit
+    def __init__(self, charged: Callable[[str, Charge | None], None]) -> None:
+        """`charged` is told what each pod costs, whenever that may have changed."""
+        self.now = Columns(lambda name: self._accounts[name].now())
+        self.soon = Columns(lambda name: self._accounts[name].soon())
+        self.kinds: Counter[CardKind] = Counter()  # of the cards in service
+        self.supply: Amounts = (0, 0, 0)
+        self.nodes_version = 0
+        self._charged = charged
         self._accounts: dict[str, Account] = {}
 
     def account(self, node: str) -> Account:
@@ -80,58 +135,60 @@ class Ledger:
 
     def accounts(self) -> Iterator[Account]:
         """The books of every known node, in order of name."""
-        return (self._accounts[self.columns.node(row).name] for row in self.columns.rows().tolist())
+        return (self._accounts[self.now.node(row).name] for row in self.now.rows().tolist())
 
-    def set_node(self, node: Node) -> None:
-        account = self._open(node.name)
-        if account.node == node:
-            return
-        if account.node is None:
-            account.row = self.columns.claim_row()
+    def set_node(self, name: str, node: Node | None) -> None:
+        account = self._open(name)
+        self._offer(account.node, -1)
+        self._offer(node, 1)
+        for columns in (self.now, self.soon):  # they are changed in step, so their rows agree
+            row = columns.claim_row() if account.node is None else account.row
+            if node is None:
+                columns.release_row(row)
+            else:
+                columns.describe(row, node)
+        account.row = row
         account.describe(node)
-        self.columns.describe(account.row, node)
-        self._publish(node.name)
-        self.freed += 1
+        self.nodes_version += 1
+        self._publish(name, list(account.pods.values()))
 
-    def remove_node(self, name: str) -> None:
-        if self.node(name) is None:
-            return
-        account = self._accounts[name]
-        self.columns.release_row(account.row)
-        account.describe(None)
-        self._publish(name)
-        self.freed += 1  # its pods no longer repel others
-
-    def add(self, pod: Pod) -> None:
-        assert pod.node is not None
-        self.pods[pod.uid] = pod
-        account = self._open(pod.node)
-        before = account.used
-        account.add(pod)
-        if account.used is not before and any(map(_lessened, before, account.used)):
-            self.freed += 1  # a guess moved
-        self._publish(pod.node)
-
-    def remove(self, uid: str) -> Pod:
-        pod = self.pods.pop(uid)
-        assert pod.node is not None
-        self._accounts[pod.node].remove(pod)
-        self._publish(pod.node)
-        self.freed += 1
-        return pod
+    def replace(self, before: Pod | None, after: Pod | None) -> bool:
+        """Either may be on no node. Whether the guess about other pods' cards may have moved."""
+        old, new = (pod.node if pod else None for pod in (before, after))
+        moved = False
+        for name in dict.fromkeys(filter(None, (old, new))):
+            account = self._open(name)
+            coming = after if name == new else None
+            settled = account.replace(before if name == old else None, coming)
+            self._publish(name, list(account.pods.values()) if settled else [coming] if coming else [])
+            moved |= settled
+        return moved
 
     def _open(self, name: str) -> Account:
         if name not in self._accounts:
             self._accounts[name] = Account()
         return self._accounts[name]
 
-    def _publish(self, name: str) -> None:
+    def _offer(self, node: Node | None, times: int) -> None:
+        if node is None:
+            return
+        for card in node.cards:
+            if kind := card.kind:
+                self.kinds[kind] += times
+                if not self.kinds[kind]:
+                    del self.kinds[kind]
+        if node.ready:
+            healthy = sum(card.healthy for card in node.cards)
+            offered = (healthy * MILLION, node.allocatable.get(CPU, 0), node.allocatable.get(MEMORY, 0))
+            self.supply = tuple(total + times * amount for total, amount in zip(self.supply, offered, strict=True))
+
+    def _publish(self, name: str, pods: list[Pod]) -> None:
         account = self._accounts[name]
+        account.version += 1
+        for pod in pods:
+            self._charged(pod.uid, charge_for(pod, account.cards, account.loads[pod.uid]))
         if account.node is not None:
-            self.columns.account(account.row, account.requested, account.used)
+            self.now.touch(account.row)
+            self.soon.touch(account.row)
         elif not account.pods:
             del self._accounts[name]
-
-
-def _lessened(before: Load, after: Load) -> bool:
-    return any(now < was for was, now in zip(before, after, strict=True))

@@ -14,24 +14,24 @@ from aliquot.engine.recent import Recent
 from aliquot.engine.stranding import Stranding
 from aliquot.model.cards import Card, Grant, Share
 from aliquot.model.nodes import Node, Service
-from aliquot.model.pods import Placement, Pod, Shape
+from aliquot.model.pods import Pod, Shape, State
 from aliquot.model.policy import CardKey, Policy
 
 _NO_FIT = np.iinfo(np.int64).max
-_MOST_SHAPES = 1024
+_MOST_CELLS = 1 << 23
 
 
 class Place(NamedTuple):
     node: Node
     positions: list[int]  # the cards of the first ask, then of the second, and so on
 
-    def given_to(self, pod: Pod) -> Placement:
+    def given_to(self, pod: Pod, state: State, time: float) -> Pod:
         positions = iter(self.positions)
         grants = {
             container: tuple(self._grant(self.node.cards[next(positions)], ask.share) for _ in range(ask.count))
             for container, ask in zip(pod.askers, pod.shape.asks, strict=True)
         }
-        return Placement(pod, self.node.name, grants)
+        return pod.placed(self.node.name, grants, state, time)
 
     def _grant(self, card: Card, share: Share) -> Grant:
         memory_mib = share.memory_on(card.memory_mib)
@@ -43,6 +43,7 @@ class Place(NamedTuple):
 class _Scores:
     def __init__(self, height: int, shape: Shape) -> None:
         self.cursor = Cursor()
+        self.unsure: tuple[int, ...] = ()  # rows whose search was cut short
         self.cost: Ints = np.full(height, _NO_FIT)
         self.choice = np.zeros((height, sum(ask.count for ask in shape.asks)), np.uint8)
 
@@ -53,7 +54,7 @@ class Placer:
         self._columns = columns
         self._policy = policy
         self._stranding = Stranding(columns, {})
-        self._scores: Recent[Shape, _Scores] = Recent(columns, lambda s: _Scores(columns.height, s), _MOST_SHAPES)
+        self._scores: Recent[Shape, _Scores] = Recent(columns, lambda s: _Scores(columns.height, s), _MOST_CELLS)
 
     def set_weights(self, weights: Weights) -> None:
         if weights != self._stranding.weights:
@@ -81,6 +82,23 @@ class Placer:
         eligible = self.eligibility.card_faults(shape.cards)[rows] == 0
         return candidates(self._columns, shape, rows, eligible, self._card_keys(shape))
 
+    def ever_open(self, shape: Shape, allowed: Mask | None) -> Mask:
+        """The nodes that might take the shape if they were idle."""
+        rows = np.arange(self._columns.height)
+        open_to_it: Mask = (self.eligibility.node_faults(shape.nodes) == 0) & self.eligibility.served(shape, rows)
+        eligible, size_mib = self.eligibility.card_faults(shape.cards) == 0, self._columns.cards(rows).size_mib
+        for ask in shape.asks:
+            open_to_it &= (eligible & (size_mib >= ask.share.memory_mib)).sum(axis=1) >= ask.count
+        return open_to_it if allowed is None else open_to_it & allowed
+
+    def eligible_cards(self, shape: Shape, row: int) -> list[bool]:
+        return [not fault for fault in self.eligibility.card_faults(shape.cards)[row].tolist()]
+
+    def free_mib(self) -> int:
+        """On all the cards in service."""
+        cards = self._columns.cards(np.arange(self._columns.height))
+        return int(np.maximum(cards.free_mib, 0)[cards.kind > 0].sum())
+
     def _card_keys(self, shape: Shape) -> Sequence[CardKey]:
         if shape.preference.cards or self._policy is Policy.DEFAULT:
             return shape.preference.cards
@@ -93,6 +111,8 @@ class Placer:
         self._stranding.refresh()
         scores = self._scores[shape]
         rows = scores.cursor.advance(columns, columns.changed_at)
+        if scores.unsure:
+            rows, scores.unsure = np.union1d(rows, scores.unsure), ()
         if not len(rows):
             return scores
         scores.cost[rows] = _NO_FIT
@@ -100,8 +120,11 @@ class Placer:
         for resource, amount in shape.resources:
             open_to_it &= columns.free(resource)[rows] >= amount
         rows = rows[open_to_it]
-        if len(rows) and len((ways := self.ways(shape, rows)).rows):
-            self._score(shape, ways, scores)
+        if len(rows):
+            ways = self.ways(shape, rows)
+            scores.unsure = ways.cut_short
+            if len(ways.rows):
+                self._score(shape, ways, scores)
         return scores
 
     def _score(self, shape: Shape, ways: Candidates, scores: _Scores) -> None:

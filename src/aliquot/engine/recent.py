@@ -7,16 +7,17 @@ from aliquot.engine.columns import Columns
 
 Key = TypeVar("Key", bound=Hashable)
 Table = TypeVar("Table")
+_LEAST_ROWS = 512  # what a table costs beside its rows
 
 
 class Recent(Generic[Key, Table]):
-    """Keeps the most recently used tables, and drops them all when the columns are resized."""
+    """Keeps the most recently used tables, up to `cells` rows in all. Resizing the columns drops them."""
 
-    def __init__(self, columns: Columns, make: Callable[[Key], Table], most: int) -> None:
+    def __init__(self, columns: Columns, make: Callable[[Key], Table], cells: int) -> None:
         self._columns = columns
         self._layout = columns.layout
         self._make = make
-        self._most = most
+        self._cells = cells
         self._tables: dict[Key, Table] = {}
 
     def __getitem__(self, key: Key) -> Table:
@@ -26,7 +27,7 @@ class Recent(Generic[Key, Table]):
         table = self._tables.pop(key, None)
         if table is None:
             table = self._make(key)
-            if len(self._tables) >= self._most:
+            if len(self._tables) * max(self._columns.height, _LEAST_ROWS) >= self._cells:
                 del self._tables[next(iter(self._tables))]
         self._tables[key] = table
         return table

@@ -42,5 +42,5 @@ class Repellers:
         if not barred:
             return None
         return np.array(
-            [node is not None and barred.isdisjoint(node.labels.items()) for node in self._ledger.columns.nodes]
+            [node is not None and barred.isdisjoint(node.labels.items()) for node in self._ledger.now.nodes]
         )

@@ -5,7 +5,7 @@ figures are those of the node that came closest.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from msgspec import structs
@@ -14,7 +14,7 @@ from aliquot.engine import fit
 from aliquot.engine.columns import Columns, Ints, Mask
 from aliquot.engine.eligibility import ABSENT, CARD_RULES, NODE_RULES
 from aliquot.engine.placer import Placer
-from aliquot.model.cards import peak
+from aliquot.model.cards import Share, peak
 from aliquot.model.nodes import CPU, MEMORY, PODS, Node
 from aliquot.model.pods import Shape
 from aliquot.model.refusals import Reason, Refusal
@@ -153,16 +153,27 @@ class _Sieve:
         if len(self._shape.asks) < 2:
             return
         ways = self._placer.ways(self._shape, self._rows[self.left])
-        eligible = self._card_faults == 0
-        free = (np.maximum(self._cards.free_mib, 0) * eligible).sum(axis=1)
-        at, node = self._closest(free)
-        size = int(self._cards.size_mib[at][eligible[at]].min())
+        cards, eligible, asks = self._cards, self._card_faults == 0, self._shape.asks
+        at, node = self._closest((np.maximum(cards.free_mib, 0) * eligible).sum(axis=1))
+        size = int(cards.size_mib[at][eligible[at]].min())
+        measures: list[tuple[str, Callable[[Share], int], Ints]] = [
+            ("MiB", lambda share: share.memory_on(size), cards.free_mib),
+            ("percent of compute", lambda share: share.cores, cards.free_cores),
+            ("slots", lambda _: 1, cards.free_slots),
+        ]
+        totals = [
+            (
+                unit,
+                peak((ask.span, ask.count * each(ask.share)) for ask in asks),
+                int(np.maximum(free[at], 0) @ eligible[at]),
+            )
+            for unit, each, free in measures
+        ]
         yield (
             np.isin(self._rows, ways.rows),
             Refusal(
                 Reason.SEARCH_LIMIT if ways.gave_up else Reason.GPU_TOGETHER,
-                wanted=peak((ask.span, ask.count * ask.share.memory_on(size)) for ask in self._shape.asks),
-                available=int(free[at]),
+                *next((total for total in totals if total[1] > total[2]), totals[0]),
                 node=node.name,
                 cards_found=int(eligible[at].sum()),
                 eviction_could_help=True,

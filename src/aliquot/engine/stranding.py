@@ -3,22 +3,26 @@
 For one shape, a node strands all its free GPU if the shape does not fit there, and otherwise what is free on cards
 too full for it, plus part of what the node's free CPU could not feed. A node's figure is the sum over the shapes,
 each weighted by its number of pods over the square root of its share of a card. Small shares count for more because
-they alone can fill the last part of a card. All of it is integers, so equal nodes tie exactly.
+they alone can fill the last part of a card. Every figure is a whole number below 2**53, so it is
+exact also where it is held as a float for speed, and equal nodes tie exactly.
 """
 
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
 from aliquot.engine.candidates import Candidates
-from aliquot.engine.columns import CardKind, Cards, Columns, Cursor, Ints, Mask
+from aliquot.engine.columns import Cards, Columns, Cursor, Ints, Mask
 from aliquot.engine.mix import Weights
-from aliquot.model.cards import ALL_CORES, MILLION
+from aliquot.model.cards import ALL_CORES, MILLION, CardKind
 from aliquot.model.nodes import CPU
 
+Floats = NDArray[np.float64]
+
 _UNFED_TENTHS = 3
-_NEVER = 1 << 62
-_MOST_CPU = 10**9  # keeps CPU times feed within 64 bits
+_NEVER = (1 << 31) - 1
+_MOST_CPU = 10**9
 _TOTAL_WEIGHT = 1 << 16
 _LEAST_SHARE = MILLION // 16  # or one tiny pod would outweigh all others
 
@@ -32,21 +36,22 @@ class Stranding:
         self._made_for = (columns.layout, len(columns.kinds))
         self._cursor = Cursor()
         demands = list(weights)
-        self._cpu = np.array([min(d.cpu_milli, _MOST_CPU) for d in demands], np.int64)
-        self._count = np.array([d.count for d in demands], np.int64)
+        self._cpu = np.array([min(d.cpu_milli, _MOST_CPU) for d in demands], np.float64)
+        self._count = np.array([d.count for d in demands], np.int16)
         self._cores = np.array([d.share.cores for d in demands], np.int64)
         self._any_cores = bool(self._cores.any())
         by_kind = np.array([_on_kind(kind, weights) for kind in columns.kinds], np.int64).reshape(
             len(columns.kinds), -1, 3
         )
-        self._memory, self._feed, self._weight = np.ascontiguousarray(by_kind.transpose(2, 0, 1))
+        self._memory = np.ascontiguousarray(by_kind[..., 0], np.int32)
+        self._feed, self._weight = np.ascontiguousarray(by_kind[..., 1:].transpose(2, 0, 1), np.float64)
         self._total_weight = self._weight.sum(axis=1)
         self.free_gpu: Ints = np.zeros(columns.height, np.int64)
         self._card_free: Ints = np.zeros((columns.height, columns.width), np.int64)
         self._card_takes: Mask = np.zeros((columns.height, columns.width, len(demands)), np.bool_)
         self._node_kind: Ints = np.zeros(columns.height, np.int64)
-        self._usable: Ints = np.zeros((columns.height, len(demands)), np.int64)
-        self._usable_cards: Ints = np.zeros((columns.height, len(demands)), np.int64)
+        self._usable: Floats = np.zeros((columns.height, len(demands)))
+        self._usable_cards = np.zeros((columns.height, len(demands)), np.int16)
         self._stranded: Ints = np.zeros(columns.height, np.int64)
 
     @property
@@ -63,7 +68,7 @@ class Stranding:
         self._node_kind[rows] = cards.kind[np.arange(len(rows)), (cards.kind > 0).argmax(axis=1)]
         self.free_gpu[rows] = free_gpu = free.sum(axis=1)
         self._usable[rows] = usable = _usable(takes, free)
-        self._usable_cards[rows] = usable_cards = takes.sum(axis=1)
+        self._usable_cards[rows] = usable_cards = _how_many(takes)
         self._stranded[rows] = self._measure(rows, free_gpu, usable, usable_cards, self._columns.free(CPU)[rows])
 
     def rise(self, ways: Candidates, cpu_milli: int) -> tuple[Ints, Ints]:
@@ -83,43 +88,55 @@ class Stranding:
             rows,
             self.free_gpu[rows] - (free_before - free_after).sum(axis=1),
             self._usable[rows] - lost,
-            self._usable_cards[rows] - (takes_before ^ takes_after).sum(axis=1),
+            self._usable_cards[rows] - _how_many(takes_before ^ takes_after),
             self._columns.free(CPU)[rows] - cpu_milli,
         )
         return stranded - self._stranded[rows], (free_before * (ways.slots > 0)).sum(axis=1)
 
     def _takes(self, cards: Cards, free: Ints) -> Mask:
         """[row, card, shape]: whether the card has room for the shape."""
-        free_mib = np.where(free > 0, cards.free_mib, -1)
-        takes: Mask = free_mib[..., None] >= self._memory[cards.kind]
+        free_mib = np.where(free > 0, cards.free_mib, -1).astype(np.int32)
+        takes: Mask = free_mib[..., None] >= self._memory.take(cards.kind, axis=0)
         if self._any_cores:
             takes &= cards.free_cores[..., None] >= self._cores
         return takes
 
-    def _measure(self, rows: Ints, free_gpu: Ints, usable: Ints, usable_cards: Ints, free_cpu: Ints) -> Ints:
-        cpu = np.minimum(np.maximum(free_cpu, 0), _MOST_CPU)[:, None]
-        usable = usable * ((usable_cards >= self._count) & (cpu >= self._cpu))
+    def _measure(
+        self, rows: Ints, free_gpu: Ints, usable: Floats, usable_cards: NDArray[np.int16], free_cpu: Ints
+    ) -> Ints:
+        cpu = np.minimum(np.maximum(free_cpu, 0), _MOST_CPU)[:, None].astype(np.float64)
+        usable = np.where((usable_cards >= self._count) & (cpu >= self._cpu), usable, 0.0)
         kind = self._node_kind[rows]
-        fed = np.minimum(self._feed[kind] * np.maximum(cpu, 1), usable)
-        weight = self._weight[kind]
+        fed = np.minimum(self._feed.take(kind, axis=0) * np.maximum(cpu, 1), usable)
+        weight = self._weight.take(kind, axis=0)
         # Ten times (free - usable) plus the tenths of (usable - fed), with each sum over the shapes taken first.
-        stranded: Ints = (
+        stranded: Floats = (
             10 * free_gpu * self._total_weight[kind]
             - (10 - _UNFED_TENTHS) * np.vecdot(usable, weight)
             - _UNFED_TENTHS * np.vecdot(fed, weight)
         )
-        return stranded
+        return stranded.astype(np.int64)
 
 
-def _usable(takes: Mask, free: Ints) -> Ints:
+def _usable(takes: Mask, free: Ints) -> Floats:
     """[row, shape]: what is free on the cards that have room for the shape."""
-    usable: Ints = takes[:, 0] * free if free.shape[1] == 1 else np.einsum("rcs,rc->rs", takes, free)
+    if free.shape[1] == 1:
+        return np.multiply(takes[:, 0], free, dtype=np.float64)
+    usable: Floats = (free[:, None, :].astype(np.float64) @ takes.astype(np.float64))[:, 0]
     return usable
+
+
+def _how_many(takes: Mask) -> NDArray[np.int16]:
+    """[row, shape]: the cards that have room for the shape."""
+    count: NDArray[np.int16] = (
+        takes[:, 0].astype(np.int16) if takes.shape[1] == 1 else takes.sum(axis=1, dtype=np.int16)
+    )
+    return count
 
 
 def _on_kind(kind: CardKind | None, weights: Weights) -> list[tuple[int, int, int]]:
     """For each shape on one kind of card: the memory it needs, the GPU that one millicore feeds, and its weight."""
-    model, card_mib = kind or ("", 0)
+    card_mib, model, _ = kind or (0, "", 0)
     figures = []
     for demand, pods in weights.items():
         memory = demand.share.memory_on(card_mib)
@@ -127,6 +144,8 @@ def _on_kind(kind: CardKind | None, weights: Weights) -> list[tuple[int, int, in
         share = min(share, MILLION)
         weight = pods * MILLION // math.isqrt(max(share, _LEAST_SHARE))
         fits = kind is not None and demand.models.allows(model)
-        figures.append((memory if fits else _NEVER, demand.count * share // max(demand.cpu_milli, 1), weight))
+        figures.append(
+            (min(memory, _NEVER) if fits else _NEVER, demand.count * share // max(demand.cpu_milli, 1), weight)
+        )
     total = sum(weight for _, _, weight in figures)
     return [(memory, feed, max(weight * _TOTAL_WEIGHT // total, 1)) for memory, feed, weight in figures]

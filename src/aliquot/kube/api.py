@@ -12,7 +12,6 @@ from aliquot.model.errors import AliquotError, InputError
 
 NO_ANSWER = 0
 _CONNECT_SECONDS = 10
-_MERGE_PATCH = "application/strategic-merge-patch+json"
 
 Params = Mapping[str, str]
 
@@ -39,7 +38,7 @@ class Api:
     async def request(
         self, method: str, path: str, body: object = None, *, params: Params | None = None, seconds: float = 30
     ) -> bytes:
-        """A PATCH is a strategic merge."""
+        """A PATCH is a strategic merge for built-in core objects, and a plain merge for others."""
         timeout = aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS)
         async with self._open(method, path, body, params, timeout) as response:
             return await response.read()
@@ -62,7 +61,8 @@ class Api:
             await credentials.refresh()
         except InputError as error:
             raise ApiError(401, str(error)) from None
-        headers = {"Content-Type": _MERGE_PATCH if method == "PATCH" else "application/json"}
+        patch = f"application/{'strategic-' * path.startswith('/api/')}merge-patch+json"
+        headers = {"Content-Type": patch if method == "PATCH" else "application/json"}
         if credentials.authorization:
             headers["Authorization"] = credentials.authorization
         try:

@@ -24,11 +24,11 @@ _LONGEST_PAUSE = 8.0
 class Collection(NamedTuple):
     path: str
     field_selector: str = ""
+    optional: bool = False  # if it is missing or forbidden, carry on without it
 
 
 NODES = Collection("/api/v1/nodes")
-UNFINISHED_PODS = Collection("/api/v1/pods", "status.phase!=Succeeded,status.phase!=Failed")
-PRIORITY_CLASSES = Collection("/apis/scheduling.k8s.io/v1/priorityclasses")
+PODS = Collection("/api/v1/pods", "status.phase!=Failed")  # one that succeeded still counts toward its gang
 
 
 class _Meta(Struct, rename="camel"):
@@ -94,12 +94,19 @@ class Follower:
             except (ApiError, msgspec.DecodeError) as error:
                 if isinstance(error, ApiError) and error.status == _GONE:
                     self._version = ""
+                if isinstance(error, ApiError) and error.status in (403, 404) and self._collection.optional:
+                    self._version = ""
+                    self.synced.set()
                 log.warning("watch interrupted", extra={"path": self._collection.path, "error": str(error)})
             if self._version and self._version != before:
                 pause = 0.1
             else:
                 await asyncio.sleep(pause * random.uniform(0.5, 1))
                 pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def forget_all(self) -> None:
+        while self._known:
+            self._gone(self._known.pop())
 
     async def _list(self) -> None:
         listed = set()

@@ -1,9 +1,10 @@
 """The writes that the scheduler makes to pods."""
 
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from aliquot.kube.api import Api, pod_path
+from aliquot.kube.api import Api, ApiError, pod_path
 
 # The API server abandons a Binding after this long, which bounds how late one can land.
 BIND_SECONDS = 5
@@ -53,6 +54,24 @@ async def mark_unscheduled(api: Api, pod: PodVersion, reason: str, message: str,
         condition["lastTransitionTime"] = now()
     patch = {"metadata": pod.preconditions, "status": {"conditions": [condition]}}
     await api.request("PATCH", f"{pod.path}/status", patch)
+
+
+async def nominate(api: Api, pod: PodVersion, node: str | None, annotations: Mapping[str, str | None]) -> None:
+    """With None, take it back. The pod's version does not matter, but it must be the same pod."""
+    patch = {"metadata": {"uid": pod.uid, "annotations": annotations}, "status": {"nominatedNodeName": node}}
+    await api.request("PATCH", f"{pod.path}/status", patch)
+
+
+async def evict(api: Api, pod: PodVersion, *, dry_run: bool) -> None:
+    """Through the Eviction API, which honours disruption budgets. A pod that is gone already is no error."""
+    options = {"preconditions": {"uid": pod.uid}, "dryRun": ["All"] * dry_run}
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod.name}, "deleteOptions": options}
+    try:
+        await api.request("POST", f"{pod.path}/eviction", eviction, params={"dryRun": "All"} if dry_run else None)
+    except ApiError as error:
+        replaced = error.status == 409 and "UID" in str(error)
+        if error.status != 404 and not replaced:
+            raise
 
 
 async def record_event(api: Api, pod: PodVersion, reason: str, message: str, *, warning: bool) -> None:

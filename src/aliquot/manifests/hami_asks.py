@@ -45,13 +45,13 @@ def read_ask(container: Container) -> Ask | None:
         cores = ALL_CORES if whole else 0
     cores = min(cores, ALL_CORES)
     if memory:
-        share = Share(memory_mib=_mib(memory), cores=cores)
+        share = Share(memory_mib=as_mib(memory), cores=cores)
     else:
         share = Share(portion=(percentage or 100) * WHOLE_PORTION // 100, cores=cores)
     return Ask(count or 1, share, container.span)
 
 
-def _mib(memory: int) -> int:
+def as_mib(memory: int) -> int:
     """No card has that many MiB, so a larger number is bytes, as in 16Gi."""
     return memory if memory < MAX_CARD_MIB else -(-memory >> 20)
 

@@ -1,17 +1,19 @@
-"""Aliquot's own stored formats: a node's cards and a pod's grants. docs/formats.md describes them."""
+"""Aliquot's own stored formats: a node's cards, and a pod's grants and nomination. docs/formats.md describes them."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Annotated, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
-from aliquot.manifests.values import Malformed
+from aliquot.manifests.values import Malformed, seconds, timestamp
 from aliquot.model.cards import DEFAULT_SLOTS, MAX_CARD_MIB, Card, Grant
-from aliquot.model.pods import Grants
+from aliquot.model.pods import Grants, Move, Nomination
 
 CARDS = "aliquot.io/cards"
 GRANTS = "aliquot.io/grants"
+NOMINATION = "aliquot.io/nomination"
 SLOT = "aliquot.io/slot"
 SCHEDULER_NAME = "aliquot"
 VERSION = 1
@@ -48,6 +50,20 @@ class _Grants(_Versioned):
     containers: dict[str, list[_Grant]]
 
 
+class _Move(Struct):
+    uid: str
+    owner: str
+    node: str
+    containers: dict[str, list[_Grant]]
+    resources: dict[str, Annotated[int, Meta(ge=0, le=1 << 60)]]
+
+
+class _Nomination(_Grants):
+    node: str
+    expires: datetime
+    moves: list[_Move] = []
+
+
 _Format = TypeVar("_Format", bound=_Versioned)
 
 
@@ -71,7 +87,10 @@ def write_cards(cards: Sequence[Card]) -> str:
 
 
 def read_grants(text: str) -> Grants:
-    containers = _decode(GRANTS, text, _Grants).containers
+    return _as_grants(_decode(GRANTS, text, _Grants).containers)
+
+
+def _as_grants(containers: dict[str, list[_Grant]]) -> Grants:
     return msgspec.convert(containers, dict[str, tuple[Grant, ...]], from_attributes=True)
 
 
@@ -84,3 +103,29 @@ def grants_as_json(grants: Grants) -> dict[str, list[dict[str, object]]]:
 
 def write_grants(grants: Grants) -> str:
     return msgspec.json.encode({"version": VERSION, "containers": grants_as_json(grants)}).decode()
+
+
+def read_nomination(text: str) -> Nomination:
+    stored = _decode(NOMINATION, text, _Nomination)
+    moves = tuple(
+        Move(move.uid, move.owner, move.node, _as_grants(move.containers), tuple(sorted(move.resources.items())))
+        for move in stored.moves
+    )
+    return Nomination(stored.node, _as_grants(stored.containers), seconds(stored.expires), moves)
+
+
+def write_nomination(nomination: Nomination) -> str:
+    moves = [
+        {
+            "uid": m.uid,
+            "owner": m.owner,
+            "node": m.node,
+            "containers": grants_as_json(m.grants),
+            "resources": dict(m.resources),
+        }
+        for m in nomination.moves
+    ]
+    place = {"node": nomination.node, "containers": grants_as_json(nomination.grants)}
+    return msgspec.json.encode(
+        {"version": VERSION, **place, "expires": timestamp(nomination.expires), "moves": moves}
+    ).decode()

@@ -12,6 +12,7 @@ class Wire(Struct, rename="camel", gc=False):
 
 
 class Owner(Wire):
+    api_version: str = ""
     kind: str = ""
     name: str = ""
     uid: str = ""
@@ -30,6 +31,10 @@ class Meta(Wire):
     creation_timestamp: datetime | None = None
     deletion_timestamp: datetime | None = None
 
+    @property
+    def controller(self) -> Owner | None:
+        return next((owner for owner in self.owner_references if owner.controller), None)
+
 
 class Object(Wire):
     metadata: Meta = field(default_factory=Meta)
@@ -40,6 +45,7 @@ class Condition(Wire):
     status: str = ""
     reason: str = ""
     message: str = ""
+    last_transition_time: datetime | None = None
 
 
 class Expression(Wire):
@@ -138,6 +144,7 @@ class PodSpec(Wire):
     scheduler_name: str = ""
     priority: int | None = None
     priority_class_name: str = ""
+    preemption_policy: str = ""
     node_selector: dict[str, str] = {}
     affinity: Affinity | None = None
     tolerations: list[Toleration] = []
@@ -152,16 +159,14 @@ class PodSpec(Wire):
 
 class PodStatus(Wire):
     phase: str = ""
+    start_time: datetime | None = None
+    nominated_node_name: str = ""
     conditions: list[Condition] = []
 
 
 class Pod(Object):
     spec: PodSpec = field(default_factory=PodSpec)
     status: PodStatus = field(default_factory=PodStatus)
-
-    @property
-    def finished(self) -> bool:
-        return self.status.phase in ("Succeeded", "Failed")
 
 
 class Taint(Wire):
@@ -189,28 +194,4 @@ class Node(Object):
 class PriorityClass(Object):
     value: int = 0
     global_default: bool = False
-
-
-class Template(Object):
-    spec: PodSpec = field(default_factory=PodSpec)
-
-
-class WorkloadSpec(Wire):
-    template: Template = field(default_factory=Template)
-    replicas: int = 1
-    volume_claim_templates: list[Object] = []
-    parallelism: int = 1
-    completions: int | None = None
-    suspend: bool = False
-
-
-class WorkloadStatus(Wire):
-    succeeded: int = 0
-    conditions: list[Condition] = []
-
-
-class Workload(Object):
-    """A Deployment, ReplicaSet, StatefulSet or Job."""
-
-    spec: WorkloadSpec = field(default_factory=WorkloadSpec)
-    status: WorkloadStatus = field(default_factory=WorkloadStatus)
+    preemption_policy: str = ""

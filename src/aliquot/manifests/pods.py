@@ -11,7 +11,7 @@ from aliquot.manifests.nvidia import GPU
 from aliquot.manifests.values import MAX_AMOUNT, Malformed, seconds
 from aliquot.model.cards import WHOLE_CARD, Ask, peak
 from aliquot.model.nodes import PODS
-from aliquot.model.pods import Pod, Shape
+from aliquot.model.pods import Pod, Shape, State
 from aliquot.model.refusals import Reason, Refusal
 
 MAX_GPU_CONTAINERS = 64
@@ -30,11 +30,12 @@ def read_pod(source: objects.Pod, problems: list[str], *, as_if_installed: bool)
         slotless = []
     askers = sorted(asks, key=lambda name: (asks[name], name))
     shape = Shape(_kubelet_counts(spec, containers, problems), tuple(asks[name] for name in askers))
-    repulsions = None
+    repulsions, unreadable_wishes = None, False
     try:
         shape = hami_asks.with_wishes(structs.replace(shape, nodes=constraints.node_filter(spec)), meta.annotations)
     except Malformed as error:
-        problems += [] if spec.node_name else [str(error)]  # a bound pod's wishes no longer matter
+        problems += [] if spec.node_name else [str(error)]  # a bound pod's wishes matter only if it is moved
+        unreadable_wishes = True
     try:
         repulsions = constraints.repulsions(spec, meta.namespace)
     except Malformed as error:
@@ -50,11 +51,29 @@ def read_pod(source: objects.Pod, problems: list[str], *, as_if_installed: bool)
         priority=spec.priority or 0,
         created=seconds(meta.creation_timestamp) if meta.creation_timestamp else 0.0,
     )
-    if spec.node_name:
-        holds = records.read_holds(meta, containers, asks, problems)
-        return structs.replace(pod, node=spec.node_name, holds=holds, repulsions=repulsions or ())
-    blocked = _blocked(source, shape, containers, slotless, problems)
-    return structs.replace(pod, blocked=blocked, stale_record=records.has_record(meta.annotations))
+    if source.status.phase == "Succeeded":
+        return structs.replace(pod, state=State.FINISHED)
+    unsupported = constraints.unsupported_rule(spec)
+    if not spec.node_name:
+        return structs.replace(
+            pod,
+            blocked=_blocked(source, shape, containers, slotless, problems, unsupported),
+            stale_record=records.has_record(meta.annotations),
+            nomination=records.read_nomination(source, asks),
+            movable=True,
+        )
+    scheduled = (c.last_transition_time for c in source.status.conditions if c.type == "PodScheduled")
+    started = source.status.start_time or next(scheduled, None)
+    return structs.replace(
+        pod,
+        state=State.LEAVING if meta.deletion_timestamp else State.RUNNING,
+        node=spec.node_name,
+        holds=records.read_holds(meta, containers, asks, problems),
+        started=seconds(started) if started else pod.created,
+        leaves_by=seconds(meta.deletion_timestamp) if meta.deletion_timestamp else None,
+        repulsions=repulsions or (),
+        movable=not (unsupported or problems or slotless or unreadable_wishes),
+    )
 
 
 def _asks(annotations: dict[str, str], containers: Sequence[Container], problems: list[str]) -> dict[str, Ask]:
@@ -96,7 +115,12 @@ def _kubelet_counts(
 
 
 def _blocked(
-    source: objects.Pod, shape: Shape, containers: Sequence[Container], slotless: list[Container], problems: list[str]
+    source: objects.Pod,
+    shape: Shape,
+    containers: Sequence[Container],
+    slotless: list[Container],
+    problems: list[str],
+    unsupported: str | None,
 ) -> Refusal | None:
     if source.metadata.deletion_timestamp:
         return Refusal(Reason.TERMINATING)
@@ -104,8 +128,8 @@ def _blocked(
         return Refusal(Reason.GATED, ", ".join(gate.name for gate in gates), wanted=len(gates))
     if problems:
         return Refusal(Reason.INVALID, problems[0])
-    if rule := constraints.unsupported_rule(source.spec):
-        return Refusal(Reason.UNSUPPORTED, rule)
+    if unsupported:
+        return Refusal(Reason.UNSUPPORTED, unsupported)
     if any(container.wants(hami_asks.REMOTE_GPU) for container in containers):
         return Refusal(Reason.UNSUPPORTED, f"a remote GPU ({hami_asks.REMOTE_GPU})")
     if not shape.cards.modes:

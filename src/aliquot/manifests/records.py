@@ -7,7 +7,7 @@ from aliquot.manifests import hami_records, kai_fractions, native, objects
 from aliquot.manifests.containers import Container
 from aliquot.manifests.values import Malformed
 from aliquot.model.cards import APP, MAX_CARD_MIB, MAX_CARDS_PER_NODE, Ask, Hold, Share
-from aliquot.model.pods import Placement
+from aliquot.model.pods import Nomination, Placement
 
 
 def has_record(annotations: Mapping[str, str]) -> bool:
@@ -49,6 +49,19 @@ def _granted(text: str, containers: Sequence[Container]) -> list[Hold]:
         for name, grants in native.read_grants(text).items()
         for grant in grants
     ]
+
+
+def read_nomination(source: objects.Pod, asks: dict[str, Ask]) -> Nomination | None:
+    """Only where the pod's status agrees, which its author cannot write."""
+    if not source.status.nominated_node_name:
+        return None
+    try:
+        nomination = native.read_nomination(source.metadata.annotations.get(native.NOMINATION, ""))
+    except Malformed:
+        return None
+    counts = {name: len(grants) for name, grants in nomination.grants.items()}
+    answers = counts == {name: ask.count for name, ask in asks.items()}
+    return nomination if answers and nomination.node == source.status.nominated_node_name else None
 
 
 def binding_annotations(placement: Placement) -> dict[str, str]:

@@ -21,6 +21,8 @@ _SCALES = {
     **{suffix: Fraction(1000**power) for power, suffix in enumerate("kMGTPE", 1)},
     **{f"{suffix}i": Fraction(1024**power) for power, suffix in enumerate("KMGTPE", 1)},
 }
+_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
+_STEP = rf"([0-9]{{1,15}}(?:\.[0-9]{{0,15}})?|\.[0-9]{{1,15}})({'|'.join(_SECONDS)})"
 
 
 class Malformed(ValueError):
@@ -70,6 +72,14 @@ def boolean(name: str, text: str) -> bool:
     raise Malformed.value(name, text, "true or false")
 
 
+def duration(name: str, text: str) -> float:
+    """As Go reads one, in seconds."""
+    sign, steps = (-1, text[1:]) if text.startswith("-") else (1, text.removeprefix("+"))
+    if steps != "0" and not re.fullmatch(f"(?:{_STEP}){{1,12}}", steps):
+        raise Malformed.value(name, text, "a duration such as 90s, 10m or 1h30m")
+    return sign * sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_STEP, steps))
+
+
 def comma_list(text: str) -> tuple[str, ...]:
     return tuple(item for item in map(str.strip, text.split(",")) if item)
 
@@ -77,3 +87,7 @@ def comma_list(text: str) -> tuple[str, ...]:
 def seconds(moment: datetime) -> float:
     """Unix time. A time with no zone is in UTC."""
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+
+
+def timestamp(unix_seconds: float) -> str:
+    return datetime.fromtimestamp(unix_seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -4,86 +4,90 @@ from collections.abc import Iterator
 
 from msgspec import structs
 
-from aliquot.manifests import objects
+from aliquot.manifests import kinds, objects, owners
 from aliquot.manifests.inputs import Found, Inputs
+from aliquot.manifests.kinds import Ref
+from aliquot.manifests.owners import MAX_REPLICAS, Batch
 
-MAX_REPLICAS = 200_000
-
-_Ref = tuple[str, str, str]  # kind, namespace, name
+# A dump often leaves out the objects between a workload and its pods, but the pods carry its name.
+_NAMED_BY_LABEL = {
+    owners.LEADER_WORKER_NAME: (kinds.LEADER_WORKER_SET,),
+    owners.JOB_SET_NAME: (kinds.JOB_SET,),
+    "training.kubeflow.org/job-name": kinds.KUBEFLOW,
+    "ray.io/originated-from-cr-name": kinds.RAY,
+    "ray.io/cluster": kinds.RAY,
+}
+_HAND_MADE = (kinds.DEPLOYMENT, kinds.REPLICA_SET, kinds.STATEFUL_SET, kinds.JOB)
 
 
 def expand_workloads(inputs: Inputs) -> None:
-    """Add their pods to `inputs.pods`."""
-    workloads = {
-        (kind, found.object.metadata.namespace, found.object.metadata.name): found
-        for kind, shelf in inputs.workloads.items()
-        for found in shelf.values()
-    }
-    present = {ref for found in inputs.pods.values() for ref in _makers(found.object, workloads)}
-    for ref, found in sorted(workloads.items()):
-        managed = any(owner in workloads for owner in _owners(found.object.metadata))
-        if ref not in present and not managed:
-            _add_pods(inputs, ref[0], found)
+    """Add their pods to the inputs."""
+    workloads = dict(inputs.of(*kinds.OWNERS))
+    if not workloads:
+        return
+    present: set[Ref] = set()
+    unseen = {ref for _, found in inputs.of(kinds.POD) for ref in _makers(found.object.metadata, workloads)}
+    while unseen:
+        present |= unseen
+        above = (_owner(workloads[ref].object.metadata) for ref in unseen if ref in workloads)
+        unseen = set(filter(None, above)) - present
+    for ref in sorted(workloads.keys() - present, key=lambda ref: (ref.kind.name, ref.namespace, ref.name)):
+        owner = _owner(workloads[ref].object.metadata)
+        if (
+            owner is None or owner not in workloads or owner.kind in (kinds.CRON_JOB, kinds.NOTEBOOK)
+        ):  # or else its owner stands for it
+            _add_pods(inputs, ref, workloads[ref])
 
 
-def _owners(meta: objects.Meta) -> list[_Ref]:
-    return [(owner.kind, meta.namespace, owner.name) for owner in meta.owner_references]
+def _owner(meta: objects.Meta) -> Ref | None:
+    owner = meta.controller or next(iter(meta.owner_references), None)
+    kind = kinds.find(owner.api_version, owner.kind) if owner else None
+    return Ref(kind, meta.namespace, owner.name) if kind and owner else None
 
 
-def _makers(pod: objects.Pod, workloads: dict[_Ref, Found[objects.Workload]]) -> Iterator[_Ref]:
-    """The workloads that the pod belongs to."""
-    meta = pod.metadata
-    for owner in _owners(meta):
+def _makers(meta: objects.Meta, workloads: dict[Ref, Found]) -> Iterator[Ref]:
+    """The workloads that a pod may belong to."""
+    for label, named in _NAMED_BY_LABEL.items():
+        if label in meta.labels:
+            yield from (Ref(kind, meta.namespace, meta.labels[label]) for kind in named)
+    if owner := _owner(meta):
         yield owner
-        if owner in workloads:
-            yield from _owners(workloads[owner].object.metadata)
-        elif owner[0] == "ReplicaSet":  # a dump often leaves these out; one is named <deployment>-<hash>
-            yield "Deployment", meta.namespace, owner[2].rpartition("-")[0]
+        if owner.kind is kinds.REPLICA_SET and owner not in workloads:  # it is named <deployment>-<hash>
+            yield Ref(kinds.DEPLOYMENT, meta.namespace, owner.name.rpartition("-")[0])
     if meta.owner_references:
         return
     # Written by hand: it belongs to a workload whose name begins its own, and whose labels it has.
-    for stem in (meta.name.rsplit("-", cuts)[0] for cuts in (1, 2)):
-        for kind in ("Deployment", "ReplicaSet", "StatefulSet", "Job"):
-            found = workloads.get((kind, meta.namespace, stem))
-            labels = found.object.spec.template.metadata.labels if found else {}
-            if labels and stem != meta.name and labels.items() <= meta.labels.items():
-                yield kind, meta.namespace, stem
+    for stem in {meta.name.rsplit("-", cuts)[0] for cuts in (1, 2)} - {meta.name}:
+        for ref in (Ref(kind, meta.namespace, stem) for kind in _HAND_MADE):
+            for batch in owners.batches(workloads[ref].object) if ref in workloads else ():
+                labels = batch.template.metadata.labels
+                if labels and labels.items() <= meta.labels.items():
+                    yield ref
 
 
-def _add_pods(inputs: Inputs, kind: str, found: Found[objects.Workload]) -> None:
-    workload, problem = found.object, found.problem
-    meta, template = workload.metadata, workload.spec.template
-    count = _job_pods(workload) if kind == "Job" else workload.spec.replicas
-    if not 0 <= count <= MAX_REPLICAS:
-        problem = f"its {kind} asks for {count} pods; the limit is 0 to {MAX_REPLICAS}"
-        count = 1
-    claims = [
-        objects.Volume(claim.metadata.name, persistent_volume_claim=objects.Wire())
-        for claim in workload.spec.volume_claim_templates
-    ]
-    owner = objects.Owner(kind, meta.name, meta.uid, controller=True)
-    for number in range(count):
-        name = f"{meta.name}-{number}"
-        while f"{meta.namespace}/{name}" in inputs.pods:
-            name += f"-{kind.lower()}"
-        pod = objects.Pod(
-            objects.Meta(
+def _add_pods(inputs: Inputs, ref: Ref, found: Found) -> None:
+    batches, problem = list(owners.batches(found.object)), found.problem
+    total = sum(batch.pods for batch in batches)
+    if total > MAX_REPLICAS or any(batch.pods < 0 for batch in batches):
+        problem = f"its {ref.kind.name} asks for {total} pods; the limit is 0 to {MAX_REPLICAS}"
+        batches = [Batch(ref.name, batches[0].template, 1)]
+    meta, pods = found.object.metadata, inputs.found[kinds.POD]
+    owner = objects.Owner(
+        f"{ref.kind.group}/{ref.kind.versions[0]}", ref.kind.name, ref.name, meta.uid, controller=True
+    )
+    for batch in batches:
+        template = batch.template
+        for number in range(batch.first, batch.first + batch.pods):
+            name = f"{batch.stem}-{number}"
+            while Ref(kinds.POD, ref.namespace, name) in pods:
+                name += f"-{ref.kind.name.lower()}"
+            pod_meta = objects.Meta(
                 name,
-                namespace=meta.namespace,
-                labels=template.metadata.labels,
+                namespace=ref.namespace,
+                labels={**template.metadata.labels, **batch.labels},
                 annotations=template.metadata.annotations,
                 owner_references=[owner],
                 creation_timestamp=meta.creation_timestamp,
-            ),
-            structs.replace(template.spec, volumes=template.spec.volumes + claims),
-        )
-        inputs.pods[f"{meta.namespace}/{name}"] = Found(pod, found.source, problem)
-
-
-def _job_pods(job: objects.Workload) -> int:
-    ended = any(c.type in ("Complete", "Failed") and c.status.lower() == "true" for c in job.status.conditions)
-    if ended or job.spec.suspend:
-        return 0
-    if job.spec.completions is None:
-        return 0 if job.status.succeeded else job.spec.parallelism
-    return min(job.spec.parallelism, max(job.spec.completions - job.status.succeeded, 0))
+            )
+            pod = objects.Pod(pod_meta, structs.replace(template.spec))
+            pods[Ref(kinds.POD, ref.namespace, name)] = Found(pod, found.source, problem)

@@ -23,6 +23,14 @@ class Mode(StrEnum):
     MIG = "mig"
 
 
+class CardKind(NamedTuple):
+    """Cards of one kind are priced and scored alike."""
+
+    memory_mib: int
+    model: str
+    cores: int
+
+
 class Card(Struct, frozen=True, gc=False):
     uuid: str | None  # None where only the number of cards is known
     index: int
@@ -34,6 +42,12 @@ class Card(Struct, frozen=True, gc=False):
     healthy: bool = True
     cordoned: bool = False
     mode: Mode = Mode.SLICED
+
+    @property
+    def kind(self) -> CardKind | None:
+        """None for a card that takes no pod."""
+        in_service = self.healthy and not self.cordoned and self.mode is not Mode.MIG
+        return CardKind(self.memory_mib, self.model, self.cores) if in_service else None
 
 
 class Share(Struct, frozen=True, order=True, gc=False):
@@ -121,6 +135,9 @@ class Load(NamedTuple):
     memory_mib: int = 0
     cores: int = 0
     slots: int = 0
+
+    def fits(self, card: Card) -> bool:
+        return self.memory_mib <= card.memory_mib and self.cores <= card.cores and self.slots <= card.slots
 
     def plus(self, other: Self, times: int = 1) -> "Load":
         return Load(

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from aliquot.model.cards import Mode
+from aliquot.model.cards import CardKind, Mode
 
 
 class Operator(StrEnum):
@@ -135,6 +135,7 @@ class CardFilter(Struct, frozen=True, cache_hash=True):
     use_uuids: frozenset[str] = frozenset()
     avoid_uuids: frozenset[str] = frozenset()
     modes: frozenset[Mode] = frozenset({Mode.SLICED, Mode.MPS})
+    kinds: frozenset[CardKind] | None = None  # set where a queue's limits leave the pod only some
 
     @property
     def names_cards(self) -> bool:

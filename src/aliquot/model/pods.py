@@ -1,11 +1,14 @@
 """A pod, as far as placement cares, and the decision to place one."""
 
 import re
+from enum import IntEnum
+from functools import lru_cache
 
 from msgspec import Struct, structs
 
-from aliquot.model.cards import Ask, Grant, Hold
+from aliquot.model.cards import APP, Ask, Grant, Hold
 from aliquot.model.filters import CardFilter, NodeFilter, Repulsion
+from aliquot.model.jobs import Job
 from aliquot.model.nodes import CPU
 from aliquot.model.policy import Preference
 from aliquot.model.refusals import Refusal
@@ -31,6 +34,43 @@ class Shape(Struct, frozen=True, cache_hash=True):
         return max((ask.count for ask in self.asks), default=0)
 
 
+class State(IntEnum):
+    WAITING = 0
+    RUNNING = 1
+    LEAVING = 2  # terminating, or evicted
+    FINISHED = 3  # it succeeded; it holds nothing, but still counts toward its gang
+    NOMINATED = 4  # it waits, and room is kept for it
+    MOVED = 5  # a placeholder: room kept for the successor of a pod that is being moved
+    RESERVED = 6  # a placeholder: room set aside for a gang, as other pods end
+
+    @property
+    def is_kept(self) -> bool:
+        return self >= State.NOMINATED
+
+
+LEADER_RANK = 1 << 40  # added to the rank of a master, launcher or head
+Grants = dict[str, tuple[Grant, ...]]
+
+
+class Move(Struct, frozen=True):
+    """The place that is kept for the successor of a moved pod."""
+
+    uid: str
+    owner: str
+    node: str
+    grants: Grants
+    resources: tuple[tuple[str, int], ...]
+
+
+class Nomination(Struct, frozen=True):
+    """Room that was kept for a pod, as recorded on it."""
+
+    node: str
+    grants: Grants
+    expires: float
+    moves: tuple[Move, ...] = ()
+
+
 class Pod(Struct, frozen=True):
     uid: str
     namespace: str
@@ -41,18 +81,44 @@ class Pod(Struct, frozen=True):
     labels: dict[str, str] = {}
     priority: int = 0
     created: float = 0.0
+    state: State = State.WAITING
     node: str | None = None
     holds: tuple[Hold, ...] = ()
+    grants: Grants = {}  # set where the engine chose the place
+    started: float = 0.0
+    leaves_by: float | None = None  # when a terminating pod should be gone
     repulsions: tuple[Repulsion, ...] = ()
     blocked: Refusal | None = None  # why an unbound pod cannot even be tried
     stale_record: bool = False  # unbound, yet annotated with cards: the Binding must overwrite that
+    nomination: Nomination | None = None
+    job: Job = Job()
+    part: str = ""  # its sub-group
+    rank: int = 0  # within its job; higher is placed first and evicted last
+    owner: str = ""  # the controller that would replace it
+    evictable: bool = True
+    movable: bool = False  # its successor would be ours to place, under no rule that we cannot evaluate
+    endless: bool = False  # a service, which never finishes
+    placeholder: bool = False
 
     @property
     def key(self) -> str:
         return f"{self.namespace}/{self.name}"
 
+    @property
+    def job_key(self) -> str:
+        return self.job.key or self.uid
 
-Grants = dict[str, tuple[Grant, ...]]
+    def placed(self, node: str, grants: Grants, state: State, time: float) -> "Pod":
+        spans = {container: ask.span for container, ask in zip(self.askers, self.shape.asks, strict=True)}
+        holds = tuple(
+            Hold(container, grant.share, spans.get(container, APP), grant.uuid, grant.index)
+            for container, given in grants.items()
+            for grant in given
+        )
+        return structs.replace(self, state=state, node=node, holds=holds, grants=grants, started=time)
+
+    def unplaced(self) -> "Pod":
+        return structs.replace(self, state=State.WAITING, node=None, holds=(), grants={}, started=0.0)
 
 
 class Placement(Struct, frozen=True):
@@ -60,19 +126,16 @@ class Placement(Struct, frozen=True):
     node: str
     grants: Grants
 
-    def bound_pod(self) -> Pod:
-        """The pod as it will be once the placement is carried out."""
-        holds = tuple(
-            Hold(container, grant.share, ask.span, grant.uuid, grant.index)
-            for container, ask in zip(self.pod.askers, self.pod.shape.asks, strict=True)
-            for grant in self.grants[container]
-        )
-        return structs.replace(self.pod, node=self.node, holds=holds, stale_record=False)
+    @classmethod
+    def of(cls, pod: Pod) -> "Placement":
+        assert pod.node is not None
+        return cls(pod, pod.node, pod.grants)
 
 
 _DIGITS = re.compile(r"[0-9]+")
 
 
+@lru_cache(maxsize=4096)
 def natural(name: str) -> tuple[str, str]:
     """A sort key that puts worker-2 before worker-10."""
     return _DIGITS.sub(lambda digits: digits[0].zfill(12), name), name

@@ -33,3 +33,11 @@ class Preference(Struct, frozen=True):
     node: Policy | None = None
     cards: tuple[CardKey, ...] = ()
     weights: FullnessWeights = FullnessWeights()
+
+
+class Options(Struct, frozen=True):
+    """How an engine is run."""
+
+    policy: Policy = Policy.DEFAULT
+    evictions: bool = True
+    watching: bool = False  # it sees events as they happen, so its clocks start then and not at the objects' times

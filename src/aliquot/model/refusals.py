@@ -12,6 +12,20 @@ class Reason(StrEnum):
     NO_SLOT = "SlotMissing"
     GATED = "SchedulingGated"
     TERMINATING = "Terminating"
+    # Queues.
+    QUEUE_UNKNOWN = "QueueUnknown"
+    QUEUE_INVALID = "QueueInvalid"
+    QUEUE_LIMIT = "QueueLimit"
+    QUEUE_MODEL_LIMIT = "QueueModelLimit"
+    QUEUE_QUOTA = "QueueQuota"
+    NAMESPACE_QUOTA = "NamespaceQuota"
+    # Gangs.
+    GROUP_INVALID = "PodGroupInvalid"
+    GANG_INCOMPLETE = "GangIncomplete"
+    GANG_DOES_NOT_FIT = "GangDoesNotFit"
+    TOPOLOGY = "Topology"
+    ROOM_RESERVED = "RoomReserved"
+    WAITING_FOR_ROOM = "WaitingForRoom"
     # Nodes.
     NO_NODES = "NoNodes"
     NODE_SELECTOR = "NodeSelector"
@@ -41,6 +55,14 @@ class Reason(StrEnum):
     GPU_TOGETHER = "GpuTogether"
     SEARCH_LIMIT = "SearchLimit"
 
+    @property
+    def is_about_capacity(self) -> bool:
+        """Whether another node might help."""
+        return self not in _NOT_CAPACITY
+
+
+_NOT_CAPACITY = frozenset(list(Reason)[: list(Reason).index(Reason.GANG_DOES_NOT_FIT)])
+
 
 class Refusal(Struct, frozen=True):
     """The rule that stopped the nodes that came closest, with the figures of the closest one."""
@@ -49,10 +71,14 @@ class Refusal(Struct, frozen=True):
     subject: str = ""  # the resource, taint or cause in question
     wanted: int = 0
     available: int = 0
-    largest: int | None = None  # set where even an idle node would be too small
+    largest: int | None = None  # set where even idle, the nodes that the rule stopped would be too small
     node: str | None = None
     ask: int | None = None  # which of the pod's asks
     cards_found: int = 0  # cards on `node` that pass the rule
     nodes: int = 0  # how many nodes the rule stopped
     earlier: tuple[tuple[Reason, int], ...] = ()  # how many nodes each earlier rule stopped
     eviction_could_help: bool = False
+    scope: str = ""  # the queue, namespace or job in question, which holds `held` of its `bound`
+    held: int = 0
+    bound: int = 0
+    cause: "Refusal | None" = None  # for a gang: what stopped the first pod that did not fit

@@ -11,8 +11,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from aliquot.kube.api import ApiError, connect
+from aliquot.cluster.live import context_collections
+from aliquot.kube.api import Api, ApiError, connect
 from aliquot.kube.credentials import Target
+from aliquot.manifests import kinds
+from aliquot.manifests.queues import queue_definition
 from aliquot.model.errors import AliquotError, InputError
 from aliquot.sandbox.children import LOOPBACK, Child, free_ports
 from aliquot.sandbox.control_plane import ControlPlane, answers
@@ -23,6 +26,8 @@ from aliquot.sandbox.programs import install_programs
 from aliquot.scheduler.service import on_stop_signal
 from aliquot.scheduler.term import wait
 
+_DEFINITIONS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+_SERVED_WITHIN_TRIES = 300
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -66,12 +71,7 @@ def run_sandbox(folder: Path | None, announce: Callable[[Ready], None]) -> None:
 async def _serve(target: Target, children: list[Child], publish: Callable[[], None]) -> None:
     stop = on_stop_signal()
     async with connect(target) as api:
-        for node in FLEET:
-            try:
-                await api.request("POST", "/api/v1/nodes", gpu_node(*node))
-            except ApiError as error:
-                if error.status != 409:  # it is there from the last run
-                    raise
+        await _furnish(api)
         kubelet = asyncio.create_task(Kubelet(api).run())
         try:
             publish()
@@ -83,6 +83,21 @@ async def _serve(target: Target, children: list[Child], publish: Callable[[], No
                 await wait(stop, 0.5)
         finally:
             kubelet.cancel()
+
+
+async def _furnish(api: Api) -> None:
+    items = [(_DEFINITIONS, queue_definition()), *(("/api/v1/nodes", gpu_node(*node)) for node in FLEET)]
+    for path, item in items:
+        try:
+            await api.request("POST", path, item)
+        except ApiError as error:
+            if error.status != 409:  # it is there from the last run
+                raise
+    for _ in range(_SERVED_WITHIN_TRIES):
+        if kinds.QUEUE in await context_collections(api):
+            return
+        await asyncio.sleep(0.1)
+    raise AliquotError("the API server does not serve the Queue resource")
 
 
 def _ignore_stop_signals() -> None:

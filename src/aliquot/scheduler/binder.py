@@ -18,6 +18,8 @@ CONCURRENT_BINDS = 32
 # Deciding far ahead of the API server would only make decisions stale, and latecomers of high priority wait.
 _MOST_OUTSTANDING = 4 * CONCURRENT_BINDS
 _CONFLICT = 409
+_FENCE_AFTER_SECONDS = 0.5
+_LONGEST_FENCE_PAUSE = 15.0
 
 
 class Binder:
@@ -78,10 +80,10 @@ class Binder:
             # After a conflict the pod may be bound already, by an earlier try of ours.
             outcome = "conflict" if error.status == _CONFLICT else "refused" if error.is_definite else "unknown"
             log.warning("bind failed", extra={**details, "outcome": outcome, "error": str(error)})
+            if outcome != "conflict":
+                entry.failure = str(error)
             if outcome == "refused":
                 self._tracker.release(entry)
-            if outcome != "conflict":
-                self._reporter.bind_failed(entry, error)
         else:
             outcome = "bound"
             log.info("bound", extra=details)
@@ -94,8 +96,9 @@ class Binder:
 
     async def _settle(self, entry: Unbound) -> None:
         """The hold ends when the watch shows another version of the pod. If none comes, make one."""
+        pause = _FENCE_AFTER_SECONDS
         while True:
-            await asyncio.sleep(entry.backoff)
+            await asyncio.sleep(pause)
             if not self._tracker.is_current(entry):
                 break
             if self._may_write():
@@ -103,5 +106,5 @@ class Binder:
                     await writes.fence(self._api, entry.ref)
                 except ApiError as error:
                     log.warning("fence failed", extra={"pod": entry.pod.key, "error": str(error)})
-                    entry.failures += 1
+                    pause = min(2 * pause, _LONGEST_FENCE_PAUSE)
         self._in_doubt.discard(entry.ref)

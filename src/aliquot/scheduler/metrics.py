@@ -2,6 +2,8 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from aliquot.model.decisions import Action
+
 BIND_OUTCOMES = ("bound", "refused", "conflict", "unknown")
 
 
@@ -23,5 +25,13 @@ class Metrics:
             buckets=(0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5),
             registry=registry,
         )
+        self.evictions = Counter(
+            "aliquot_scheduler_evictions", "Pods evicted, by reason.", ["reason"], registry=registry
+        )
+        self.evictions_refused = Counter(
+            "aliquot_scheduler_evictions_refused", "Evictions that the API server refused.", registry=registry
+        )
+        for action in Action:
+            self.evictions.labels(action.value)
         for outcome in BIND_OUTCOMES:
             self.binds.labels(outcome)

@@ -13,7 +13,7 @@ from aliquot.kube import writes
 from aliquot.kube.api import Api, ApiError
 from aliquot.manifests.objects import Condition
 from aliquot.model.pods import Placement
-from aliquot.model.refusals import Reason, Refusal
+from aliquot.model.refusals import Reason
 from aliquot.scheduler.metrics import Metrics
 from aliquot.scheduler.tracker import Tracker, Unbound
 
@@ -24,6 +24,7 @@ _LONGEST_GIVE_WAY = 0.5
 _LOOK_SECONDS = 0.1
 _REVIEW_SECONDS = 2.0
 _REVIEW_SHARE = 0.05  # of the time, at most
+_RETRY_SECONDS = 10.0
 _MOST_EVENTS = 20_000
 _MOST_MESSAGE = 2000
 _BIND_FAILED = "BindFailed"
@@ -42,7 +43,9 @@ class Reporter:
         self._metrics = metrics
         self._may_write = may_write
         self._conditions: dict[str, Condition] = {}  # to be written, by pod UID
-        self._events: deque[_Event] = deque(maxlen=_MOST_EVENTS)
+        self._retry_at: dict[str, float] = {}  # pods whose condition could not be written
+        self._warnings: deque[_Event] = deque(maxlen=_MOST_EVENTS)
+        self._notices: deque[_Event] = deque(maxlen=_MOST_EVENTS)  # written when nothing else is to be
         self._reasons: dict[str, str] = {}  # by pod UID
         self._work = asyncio.Event()
         self._no_binds = asyncio.Event()
@@ -55,35 +58,12 @@ class Reporter:
             self._no_binds.set()
 
     def bound(self, pod: writes.PodVersion, placement: Placement) -> None:
-        self._events.append(_Event(pod, "Scheduled", describe_placement(placement)))
+        self._notices.append(_Event(pod, "Scheduled", describe_placement(placement)))
         self._work.set()
 
-    def bind_failed(self, entry: Unbound, error: ApiError) -> None:
-        self._reasons[entry.ref.uid] = _BIND_FAILED
-        if error.is_definite:
-            self._say(entry, "SchedulerError", _BIND_FAILED, str(error), exact=False)
-        elif entry.failures.bit_count() == 1:  # ever more rarely; the pod itself must stay as it is
-            self._events.append(_Event(entry.ref, "FailedScheduling", f"{_BIND_FAILED}: {error}"))
-            self._work.set()
-
-    async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._look())
-            tasks.create_task(self._write())
-
-    async def _look(self) -> None:
-        """Explain changed pods soon, and review all the others now and then if the cluster has changed."""
-        tracker, columns = self._tracker, self._tracker.engine.ledger.columns
-        reviewed, next_review = columns.clock, 0.0
-        while True:
-            await asyncio.sleep(_LOOK_SECONDS)
-            fresh = {uid for uid in tracker.unexplained if not tracker.engine.is_due(uid)}
-            tracker.unexplained -= fresh
-            await self._explain(fresh)
-            if columns.clock != reviewed and time.monotonic() >= next_review:
-                reviewed, started = columns.clock, time.monotonic()
-                await self._explain(list(tracker.engine.waiting))
-                next_review = time.monotonic() + max(_REVIEW_SECONDS, (time.monotonic() - started) / _REVIEW_SHARE)
+    def warn(self, pod: writes.PodVersion, reason: str, message: str) -> None:
+        self._warnings.append(_Event(pod, reason, message))
+        self._work.set()
 
     def count_pending(self) -> None:
         unbound = self._tracker.unbound
@@ -92,38 +72,63 @@ class Reporter:
         for reason, count in counts.items():
             self._metrics.pending.labels(reason).set(count)
 
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._look())
+            tasks.create_task(self._write())
+
+    async def _look(self) -> None:
+        """Explain changed pods soon, and review all the others now and then if the cluster has changed."""
+        tracker, engine = self._tracker, self._tracker.engine
+        reviewed, next_review = engine.version, 0.0
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            for uid in [uid for uid, moment in self._retry_at.items() if moment <= time.monotonic()]:
+                del self._retry_at[uid]
+                tracker.unexplained.add(uid)
+            fresh = {uid for uid in tracker.unexplained if not engine.is_due(uid)}
+            tracker.unexplained -= fresh
+            await self._explain(fresh)
+            if engine.version != reviewed and time.monotonic() >= next_review:
+                reviewed, started = engine.version, time.monotonic()
+                await self._explain(engine.waiting)
+                next_review = time.monotonic() + max(_REVIEW_SECONDS, (time.monotonic() - started) / _REVIEW_SHARE)
+
     async def _explain(self, uids: Iterable[str]) -> None:
-        unbound = self._tracker.unbound
+        unbound, engine = self._tracker.unbound, self._tracker.engine
         if len(self._reasons) > 2 * len(unbound):
             self._reasons = {uid: reason for uid, reason in self._reasons.items() if uid in unbound}
-        for pods, refusal in self._tracker.engine.refusals(uids):
-            for pod in pods:
-                if (entry := unbound.get(pod.uid)) is not None and entry.pod == pod:
-                    self._reasons[pod.uid] = refusal.reason.value
-                    self._refused(entry, refusal)
+        tried = []
+        for entry in (entry for uid in uids if (entry := unbound.get(uid)) and entry.held is None):
+            pod = engine.pods.get(entry.ref.uid)
+            if entry.failure and (pod is None or pod.node is not None):
+                self._say(entry, "SchedulerError", _BIND_FAILED, entry.failure)
+            else:
+                tried.append(entry.ref.uid)
+        for pods, refusal, about in engine.refusals(tried):
+            code, text = refusal.reason.value, describe(about, refusal)
+            # Unschedulable makes an autoscaler add a node, which cannot help a pod that waits for anything else.
+            reason = "Unschedulable" if refusal.reason.is_about_capacity else code
+            for entry in filter(None, (unbound.get(pod.uid) for pod in pods)):
+                self._reasons[entry.ref.uid] = code
+                # The API server marks a gated pod itself, and a terminating one is leaving.
+                if refusal.reason not in (Reason.GATED, Reason.TERMINATING):
+                    self._say(entry, reason, code, text)
             await asyncio.sleep(0)
 
-    def _refused(self, entry: Unbound, refusal: Refusal) -> None:
-        if refusal.reason in (Reason.GATED, Reason.TERMINATING):
-            return  # the API server marks the one, and the other is leaving
-        # Unschedulable makes an autoscaler add a node, which cannot help a pod that is itself at fault.
-        own_fault = entry.pod.blocked is not None
-        reason = refusal.reason.value if own_fault else "Unschedulable"
-        self._say(entry, reason, refusal.reason.value, describe(entry.pod, refusal), exact=own_fault)
-
-    def _say(self, entry: Unbound, reason: str, code: str, text: str, *, exact: bool) -> None:
-        """The message begins with the code, so a restarted scheduler can tell that the reason is the same."""
-        message = f"{code}: {text}"[:_MOST_MESSAGE]
-        said = entry.condition or Condition()
-        if said.reason == reason and said.message.startswith(message if exact else f"{code}: "):
-            self._conditions.pop(entry.ref.uid, None)
-        else:
-            self._conditions[entry.ref.uid] = Condition("PodScheduled", "False", reason, message)
+    def _say(self, entry: Unbound, reason: str, code: str, text: str) -> None:
+        uid, message = entry.ref.uid, f"{code}: {text}"[:_MOST_MESSAGE]
+        self._reasons[uid] = code
+        condition = Condition("PodScheduled", "False", reason, message)
+        if _is_said(entry, condition):
+            self._conditions.pop(uid, None)
+        elif uid not in self._retry_at:
+            self._conditions[uid] = condition
             self._work.set()
 
     async def _write(self) -> None:
         while True:
-            if not (self._conditions or self._events):
+            if not (self._conditions or self._warnings or self._notices):
                 self._work.clear()
                 await self._work.wait()
             with contextlib.suppress(TimeoutError):
@@ -136,33 +141,40 @@ class Reporter:
                 wrote = True
                 if error.status not in (404, 409):  # the pod changed, and will be looked at again
                     log.warning("status write failed", extra={"error": str(error)})
+                if not error.is_definite or error.status == 429:
                     await asyncio.sleep(_LONGEST_GIVE_WAY)
             await asyncio.sleep(started + wrote / _WRITES_PER_SECOND - time.monotonic())
 
     async def _write_one(self) -> bool:
         if not self._may_write():
             return True
-        if self._conditions:
+        if self._conditions and not self._warnings:
             uid = next(iter(self._conditions))
             return await self._write_condition(uid, self._conditions.pop(uid))
-        if self._events:
-            pod, reason, message = self._events.popleft()
-            await writes.record_event(self._api, pod, reason, message, warning=reason != "Scheduled")
+        if events := self._warnings or self._notices:
+            pod, reason, message = events.popleft()
+            await writes.record_event(self._api, pod, reason, message, warning=events is self._warnings)
         return True
 
     async def _write_condition(self, uid: str, condition: Condition) -> bool:
         entry = self._tracker.unbound.get(uid)
-        if entry is None or entry.held is not None:
+        if entry is None or entry.held is not None or _is_said(entry, condition):
             return False
         first = entry.condition is None or entry.condition.status != "False"
         try:
             await writes.mark_unscheduled(self._api, entry.ref, condition.reason, condition.message, first=first)
-        except ApiError:
-            if uid in self._tracker.unbound:
-                self._tracker.unexplained.add(uid)
+        except ApiError as error:
+            self._retry_at[uid] = time.monotonic() + (0 if error.status == 409 else _RETRY_SECONDS)
             raise
         entry.condition = condition
         log.info("waiting", extra={"pod": entry.pod.key, "reason": condition.message})
-        # Ahead of the events of pods that were bound, which matter less.
-        self._events.appendleft(_Event(entry.ref, "FailedScheduling", condition.message))
+        self.warn(entry.ref, "FailedScheduling", condition.message)
         return True
+
+
+def _is_said(entry: Unbound, condition: Condition) -> bool:
+    """A message begins with its code, so a restarted scheduler too can tell that the reason is the same."""
+    said = entry.condition or Condition()
+    # For a pod that is itself at fault, the whole text is the reason.
+    start = condition.message if entry.pod.blocked else condition.message.partition(" ")[0]
+    return said.reason == condition.reason and said.message.startswith(start)

@@ -42,7 +42,7 @@ class Service:
     async def run(self) -> None:
         stop = on_stop_signal()
         async with connect(self._settings.target) as api:
-            for collection in (watch.NODES, watch.UNFINISHED_PODS):  # a wrong address or role fails now, and loudly
+            for collection in (watch.NODES, watch.PODS):  # a wrong address or role fails now, and loudly
                 await api.get(collection.path, {"limit": "1"}, seconds=_FIRST_CONTACT_SECONDS)
             async with self._serving() as address:
                 log.info("started", extra={"address": address, "identity": self._campaign.identity})

@@ -2,22 +2,25 @@
 
 import asyncio
 import logging
+import math
 import time
 
-from aliquot.engine.cycle import Engine
-from aliquot.kube import watch
+from aliquot.engine.engine import Engine
 from aliquot.kube.api import Api
 from aliquot.kube.lease import Tenure
 from aliquot.kube.writes import BIND_SECONDS
 from aliquot.scheduler.binder import Binder
+from aliquot.scheduler.evictor import Evictor
 from aliquot.scheduler.metrics import Metrics
+from aliquot.scheduler.queue_status import QueueStatus
 from aliquot.scheduler.reporter import Reporter
 from aliquot.scheduler.settings import Settings
 from aliquot.scheduler.tracker import Tracker
+from aliquot.scheduler.watches import Watches
 
 log = logging.getLogger(__name__)
 
-_PODS_PER_CYCLE = 16
+_JOBS_PER_CYCLE = 16
 _TENURE_CHECK_SECONDS = 0.5
 
 
@@ -28,9 +31,11 @@ class Term:
         self._metrics = metrics
         self._tenure = tenure
         self._stopping = False
-        self._tracker = Tracker(Engine(settings.policy), settings.names)
+        self._half_life = settings.usage_half_life
+        self._tracker = Tracker(Engine(settings.options), settings.names)
         self.reporter = Reporter(api, self._tracker, metrics, self._may_write)
         self._binder = Binder(api, self._tracker, self.reporter, metrics, self._may_write)
+        self._evictor = Evictor(api, self._tracker, self.reporter, metrics, self._may_write)
 
     async def run(self, stop: asyncio.Event) -> bool:
         """Until the tenure ends or `stop` is set. True if no Binding, ours or a forerunner's, can still land."""
@@ -60,40 +65,41 @@ class Term:
     async def _work(self) -> None:
         await asyncio.sleep(self._forerunner_seconds())
         tracker = self._tracker
-        followers = [
-            watch.Follower(self._api, watch.NODES, tracker.node_changed, tracker.node_gone),
-            watch.Follower(self._api, watch.UNFINISHED_PODS, tracker.pod_changed, tracker.pod_gone),
-        ]
+        watches = Watches(self._api, tracker)
         async with asyncio.TaskGroup() as tasks:
-            for follower in followers:
-                tasks.create_task(follower.run())
-            for follower in followers:
-                await follower.synced.wait()
+            tasks.create_task(watches.run())
+            await watches.synced.wait()
+            tracker.catch_up()
             tasks.create_task(self._binder.run())
             tasks.create_task(self.reporter.run())
+            tasks.create_task(QueueStatus(self._api, tracker, self._half_life, self._may_write).run())
             self.deciding = True
             self._metrics.leader.set(1)
-            log.info("scheduling", extra={"running": len(tracker.engine.ledger.pods), "waiting": len(tracker.unbound)})
-            await self._decide()
+            log.info("scheduling", extra={"pods": len(tracker.engine.pods), "waiting": len(tracker.unbound)})
+            await self._decide(tasks)
 
-    async def _decide(self) -> None:
-        tracker = self._tracker
+    async def _decide(self, tasks: asyncio.TaskGroup) -> None:
+        tracker, engine = self._tracker, self._tracker.engine
         while True:
+            tracker.catch_up()
             tracker.changed.clear()
-            if not (tracker.engine.busy and self._binder.room >= _PODS_PER_CYCLE and self._may_write()):
+            if self._binder.room < _JOBS_PER_CYCLE or not self._may_write():
                 await tracker.changed.wait()
-                continue
-            with self._metrics.cycle_seconds.time():
-                decided = tracker.decide(_PODS_PER_CYCLE)
-            for entry in decided:
-                self._binder.submit(entry)
-            await asyncio.sleep(0)
+            elif not engine.is_busy(time.time()):
+                await wait(tracker.changed, (engine.next_alarm or math.inf) - time.time())
+            else:
+                with self._metrics.cycle_seconds.time():
+                    entries, decisions = tracker.decide(_JOBS_PER_CYCLE)
+                for entry in entries:
+                    self._binder.submit(entry)
+                self._evictor.submit(decisions, tasks)
+                await asyncio.sleep(0)
 
 
 async def wait(event: asyncio.Event, seconds: float) -> None:
     """Until the event is set, or the time is up."""
     try:
-        async with asyncio.timeout(seconds):
+        async with asyncio.timeout(seconds if seconds < math.inf else None):
             await event.wait()
     except TimeoutError:
         return

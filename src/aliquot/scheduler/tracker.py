@@ -6,22 +6,31 @@ that Binding has either landed or never can, and the pod as seen is the truth. U
 
 import asyncio
 import logging
+import time
 from dataclasses import dataclass
 
 from msgspec import Raw
 
-from aliquot.engine.cycle import Engine
+from aliquot.cluster.state import ClusterState
+from aliquot.engine.engine import Engine
 from aliquot.kube.writes import PodVersion
-from aliquot.manifests import objects
+from aliquot.manifests import kinds, objects
+from aliquot.manifests.kinds import Kind, Ref
 from aliquot.manifests.lenient import decode
+from aliquot.manifests.membership import Hints
 from aliquot.manifests.nodes import read_node
 from aliquot.manifests.pods import read_pod
-from aliquot.model.pods import Placement, Pod
+from aliquot.manifests.values import Malformed
+from aliquot.model.decisions import Decisions
+from aliquot.model.pods import Placement, Pod, State
 
 log = logging.getLogger(__name__)
 
 _FIRST_BACKOFF = 0.5
 _LONGEST_BACKOFF = 30.0
+# Watches are not in step, so a new pod may be seen before its owner or namespace, which decide its gang and queue.
+_PATIENCE_SECONDS = 1.0
+_PATIENCE_WITH_CUSTOM_KINDS = 5.0
 
 
 @dataclass(slots=True)
@@ -33,7 +42,8 @@ class Unbound:
     condition: objects.Condition | None
     held: Placement | None = None
     failures: int = 0
-    resting: asyncio.TimerHandle | None = None  # set while it is kept from the engine after a refused Binding
+    failure: str = ""  # why its last Binding failed, until it is tried again
+    resting: asyncio.TimerHandle | None = None  # set while it is kept from the engine
 
     @property
     def backoff(self) -> float:
@@ -43,85 +53,134 @@ class Unbound:
 class Tracker:
     def __init__(self, engine: Engine, names: frozenset[str]) -> None:
         self.engine = engine
+        self.state = ClusterState(engine)
+        self.synced = False
         self.unbound: dict[str, Unbound] = {}
         self.unexplained: set[str] = set()  # pods that changed since their condition was last looked at
         self.changed = asyncio.Event()
         self._names = names
-        self._node_names: dict[str, str] = {}  # by UID
+        self._refs: dict[str, Ref] = {}  # of everything but pods, by UID
+        self._uids: dict[Ref, str] = {}
         self._problems: dict[str, list[str]] = {}  # as last logged, by UID
 
-    def node_changed(self, raw: Raw) -> None:
-        source = decode(raw, objects.Node)
+    def object_changed(self, kind: Kind, raw: Raw) -> None:
+        """Any kind but Pod."""
+        source = decode(raw, kind.wire)
+        meta = source.metadata
+        self._refs[meta.uid] = ref = Ref(kind, meta.namespace, meta.name)
+        self._uids[ref] = meta.uid
         problems: list[str] = []
-        self._node_names[source.metadata.uid] = source.metadata.name
-        self.engine.set_node(read_node(source, problems, as_if_installed=False))
-        self._log_problems(source.metadata, "node", problems)
+        try:
+            if isinstance(source, objects.Node):
+                self.engine.set_node(read_node(source, problems, as_if_installed=False))
+            else:
+                self.state.set_object(kind, source)
+        except Malformed as error:
+            problems.append(str(error))
+        self._log_problems(meta, kind, problems)
         self.changed.set()
 
-    def node_gone(self, uid: str) -> None:
-        name = self._node_names.pop(uid, None)
+    def object_gone(self, uid: str) -> None:
+        ref = self._refs.pop(uid, None)
         self._problems.pop(uid, None)
-        if name is not None and name not in self._node_names.values():  # it may have been replaced under its name
-            self.engine.remove_node(name)
-            self.changed.set()
+        if ref is None or self._uids.get(ref) != uid:  # it may have been replaced under its name
+            return
+        del self._uids[ref]
+        if ref.kind is kinds.NODE:
+            self.engine.remove_node(ref.name)
+        else:
+            self.state.remove_object(ref)
+        self.changed.set()
 
     def pod_changed(self, raw: Raw) -> None:
         source = decode(raw, objects.Pod)
-        meta = source.metadata
-        if source.finished or not (source.spec.node_name or source.spec.scheduler_name in self._names):
+        meta, phase = source.metadata, source.status.phase
+        ours = source.spec.scheduler_name in self._names
+        if phase == "Failed" or not (ours or (source.spec.node_name and phase != "Succeeded")):
             self.pod_gone(meta.uid)
             return
         before = self.unbound.get(meta.uid)
         if before is not None and before.ref.version == meta.resource_version:
             return
         problems: list[str] = []
-        pod = read_pod(source, problems, as_if_installed=False)
-        if pod.node is not None:
-            self._forget(meta.uid)
-            self._log_problems(meta, "pod", problems)
-            self.engine.set_pod(pod)
-        else:
+        pod, unseen = self.state.assign(read_pod(source, problems, as_if_installed=False), Hints.of(source, ours=ours))
+        if pod.state is State.WAITING:
             ref = PodVersion(meta.namespace, meta.name, meta.uid, meta.resource_version)
             condition = next((c for c in source.status.conditions if c.type == "PodScheduled"), None)
-            entry = self.unbound[meta.uid] = Unbound(pod, ref, condition)
-            if before is not None:
-                entry.failures, entry.resting = before.failures, before.resting
-            if entry.resting is None:
-                self._offer(meta.uid)
+            self._unbound_changed(Unbound(pod, ref, condition), before, unseen)
+        else:
+            self._forget(meta.uid)
+            self._log_problems(meta, kinds.POD, problems)
+            self.state.offer(pod)
         self.changed.set()
 
     def pod_gone(self, uid: str) -> None:
         self._forget(uid)
         self._problems.pop(uid, None)
-        self.engine.remove_pod(uid)
+        self.state.remove_pod(uid)
         self.changed.set()
 
-    def decide(self, most: int) -> list[Unbound]:
-        decided = []
-        for placement in self.engine.decide(most):
-            entry = self.unbound[placement.pod.uid]
-            entry.held = placement
-            decided.append(entry)
-        return decided
+    def catch_up(self) -> None:
+        """Read again the pods whose queue, gang or priority may have changed."""
+        for pod, unseen in self.state.catch_up():
+            entry = self.unbound.get(pod.uid)
+            if entry is None:
+                self.state.offer(pod)
+                continue
+            entry.pod = pod
+            is_patient = entry.resting is not None and (unseen is not None or entry.failure)
+            if entry.held is None and not is_patient:
+                self._offer(pod.uid)
+
+    def decide(self, most: int) -> tuple[list[Unbound], Decisions]:
+        """The pods to bind now, and all the decisions."""
+        decisions = self.engine.decide(time.time(), most)
+        entries = [self.unbound[placement.pod.uid] for placement in decisions.placements]
+        for entry, placement in zip(entries, decisions.placements, strict=True):
+            entry.held, entry.failure = placement, ""
+        self.unexplained.update(p.pod.uid for clearance in decisions.clearances for p in clearance.nominees)
+        return entries, decisions
 
     def is_current(self, entry: Unbound) -> bool:
         return self.unbound.get(entry.ref.uid) is entry
 
     def release(self, entry: Unbound) -> None:
-        """Its Binding was refused outright: the room is free at once, and the pod rests before its next try."""
-        if self.is_current(entry):
-            entry.held = None
-            self.engine.remove_pod(entry.ref.uid)
-            entry.resting = asyncio.get_running_loop().call_later(entry.backoff, self._offer, entry.ref.uid)
-            self.changed.set()
+        """Its Binding has failed for certain. It rests before its next try; only a gang's pod keeps its room."""
+        if not self.is_current(entry):
+            return
+        uid = entry.ref.uid
+        entry.held = None
+        if not self.engine.keep_for_retry(uid, time.time() + entry.backoff):
+            self.engine.remove_pod(uid)
+            self._rest(entry, entry.backoff)
+        self.unexplained.add(uid)
+        self.changed.set()
 
     def close(self) -> None:
         for uid in list(self.unbound):
             self._forget(uid)
 
+    def _unbound_changed(self, entry: Unbound, before: Unbound | None, unseen: Kind | None) -> None:
+        self.unbound[entry.ref.uid] = entry
+        if before is not None:
+            entry.failures, entry.failure, entry.resting = before.failures, before.failure, before.resting
+        if before is None and unseen is not None and self.synced:
+            self._rest(entry, _PATIENCE_WITH_CUSTOM_KINDS if unseen.custom else _PATIENCE_SECONDS)
+        elif before is not None and before.held is not None and before.failure:
+            self.release(entry)  # its Binding was in doubt, and is now known not to have landed
+        elif entry.resting is None:
+            self._offer(entry.ref.uid)
+            if before is not None and before.held is not None:
+                self.engine.hurry(entry.ref.uid)  # it changed under its Binding, and the room is still its due
+
+    def _rest(self, entry: Unbound, seconds: float) -> None:
+        entry.resting = asyncio.get_running_loop().call_later(seconds, self._offer, entry.ref.uid)
+
     def _offer(self, uid: str) -> None:
         entry = self.unbound[uid]
-        entry.resting = None
+        if entry.resting is not None:
+            entry.resting.cancel()
+            entry.resting = None
         self.engine.set_pod(entry.pod)
         self.unexplained.add(uid)
         self.changed.set()
@@ -132,8 +191,8 @@ class Tracker:
         if entry is not None and entry.resting is not None:
             entry.resting.cancel()
 
-    def _log_problems(self, meta: objects.Meta, kind: str, problems: list[str]) -> None:
+    def _log_problems(self, meta: objects.Meta, kind: Kind, problems: list[str]) -> None:
         if problems and problems != self._problems.get(meta.uid):
             name = f"{meta.namespace}/{meta.name}".removeprefix("/")
-            log.warning("object partly unreadable", extra={kind: name, "problems": problems})
+            log.warning("object partly unreadable", extra={"kind": kind.name, "object": name, "problems": problems})
             self._problems[meta.uid] = problems

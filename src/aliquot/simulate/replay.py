@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from aliquot.engine.cycle import Engine
+from aliquot.engine.engine import Engine
 from aliquot.model.nodes import Node
 from aliquot.model.pods import Placement, Pod
-from aliquot.model.policy import Policy
+from aliquot.model.policy import Options, Policy
 from aliquot.simulate.trace import asked_milli, capacity_milli
 
 
@@ -30,7 +30,7 @@ class Outcome:
 
 
 def replay(nodes: list[Node], pods: Iterable[Pod], policy: Policy) -> Outcome:
-    engine = Engine(policy)
+    engine = Engine(Options(policy, evictions=False))
     for node in nodes:
         engine.set_node(node)
     capacity = capacity_milli(nodes)
@@ -38,7 +38,7 @@ def replay(nodes: list[Node], pods: Iterable[Pod], policy: Policy) -> Outcome:
     asked = allocated = 0
     for pod in pods:
         engine.set_pod(pod)
-        placements = engine.decide()
+        placements = engine.decide(0.0).placements
         asked += asked_milli(pod)
         if placements:
             outcome.placements += placements

@@ -1,0 +1,1 @@
+../../src/aliquot/manifests/queue_crd.yaml

@@ -1,0 +1,92 @@
+"""Loads a fixed set of objects into an engine, as if the webhook ran, and the agent on every GPU node."""
+
+from datetime import datetime
+
+from aliquot.cluster.state import ClusterState
+from aliquot.cluster.wording import plural
+from aliquot.engine.engine import Engine
+from aliquot.manifests import kinds, native, objects
+from aliquot.manifests.inputs import Inputs
+from aliquot.manifests.kinds import Ref
+from aliquot.manifests.membership import Hints
+from aliquot.manifests.nodes import read_node
+from aliquot.manifests.pods import read_pod
+from aliquot.manifests.values import Malformed
+from aliquot.manifests.workloads import expand_workloads
+from aliquot.model.pods import Pod
+
+_OUR_NAMES = ("", native.SCHEDULER_NAME, "kai-scheduler", "hami-scheduler")
+_SYSTEM_PRIORITIES = {"system-cluster-critical": 2_000_000_000, "system-node-critical": 2_000_001_000}
+
+
+def load(engine: Engine, inputs: Inputs, now: datetime, *, fair_over_time: bool) -> None:
+    state = ClusterState(engine)
+    expand_workloads(inputs)
+    _load_nodes(engine, inputs)
+    _load_context(state, inputs, [kind for kind in kinds.CONTEXT if kind is not kinds.BUDGET], [])
+    list(state.catch_up())
+    pods = _load_pods(state, inputs, now)
+    _load_context(state, inputs, [kinds.BUDGET], pods)
+    list(state.catch_up())
+    if fair_over_time:
+        engine.set_usage(state.stored_usage)
+    for figures in engine.queue_figures():
+        if figures.problem:
+            inputs.warn(f"the queue {figures.queue.name} {figures.problem}")
+
+
+def _load_nodes(engine: Engine, inputs: Inputs) -> None:
+    for ref, (node, source, problem) in inputs.of(kinds.NODE):
+        assert isinstance(node, objects.Node)
+        if problem:
+            # What could not be read may be a taint or a cordon, so nothing is placed there.
+            inputs.warn(f"{source}: Node {ref.name}: skipped: {problem}")
+            continue
+        problems: list[str] = []
+        engine.set_node(read_node(node, problems, as_if_installed=True))
+        for text in problems:
+            inputs.warn(f"{source}: Node {ref.name}: {text}")
+
+
+def _load_context(state: ClusterState, inputs: Inputs, wanted: list[kinds.Kind], pods: list[Pod]) -> None:
+    for ref, (item, source, problem) in inputs.of(*wanted):
+        try:
+            state.set_object(ref.kind, item, problem, pods)
+            if problem and ref.kind not in (*kinds.OWNERS, *kinds.GROUPS, kinds.QUEUE, kinds.KAI_QUEUE):
+                raise Malformed(problem)  # for the others, their pods give the cause
+        except Malformed as error:
+            inputs.warn(f"{source}: {ref.kind.name} {ref.name}: {error}")
+
+
+def _load_pods(state: ClusterState, inputs: Inputs, now: datetime) -> list[Pod]:
+    classes = [found.object for _, found in inputs.of(kinds.PRIORITY_CLASS)]
+    priorities = {c.metadata.name: c for c in classes if isinstance(c, objects.PriorityClass)}
+    default_class = min((c for c in priorities.values() if c.global_default), key=lambda c: c.value, default=None)
+    unknown_classes: set[str] = set()
+    pods, strays = [], 0
+    for ref, (source_pod, source, problem) in inputs.of(kinds.POD):
+        assert isinstance(source_pod, objects.Pod)
+        if source_pod.status.phase == "Failed":
+            continue
+        meta, spec = source_pod.metadata, source_pod.spec
+        meta.uid = f"{ref.namespace}/{ref.name}"  # a UID may be missing, or copied along with the rest of a manifest
+        meta.creation_timestamp = meta.creation_timestamp or now
+        if spec.priority is None:
+            named = priorities.get(spec.priority_class_name) if spec.priority_class_name else default_class
+            spec.priority = named.value if named else _SYSTEM_PRIORITIES.get(spec.priority_class_name)
+            spec.preemption_policy = spec.preemption_policy or (named.preemption_policy if named else "")
+            unknown_classes |= {spec.priority_class_name} if spec.priority is None else set()
+        problems = [problem] if problem else []
+        pod = read_pod(source_pod, problems, as_if_installed=True)
+        ours = not spec.node_name or spec.scheduler_name in _OUR_NAMES or bool(pod.askers)
+        pods.append(state.assign(pod, Hints.of(source_pod, ours=ours))[0])
+        state.offer(pods[-1])
+        if pod.node:
+            strays += inputs.get(Ref(kinds.NODE, "", pod.node)) is None
+            for text in problems:
+                inputs.warn(f"{source}: Pod {meta.uid}: counted as far as it can be read: {text}")
+    for name in sorted(unknown_classes - {""}):
+        inputs.warn(f"the PriorityClass {name} is not in the input; its pods have priority 0")
+    if strays:
+        inputs.warn(f"not counted: {plural(strays, 'pod')} bound to nodes that are not in the input")
+    return pods

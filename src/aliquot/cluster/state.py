@@ -1,0 +1,97 @@
+"""Takes in objects of every kind and keeps the engine in step with them."""
+
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+from aliquot.engine.engine import Engine
+from aliquot.manifests import kinds, objects, queues, team_objects
+from aliquot.manifests.catalog import Catalog
+from aliquot.manifests.kinds import Kind, Ref
+from aliquot.manifests.membership import Hints, assign
+from aliquot.manifests.values import Malformed
+from aliquot.model.pods import Pod, State
+from aliquot.model.queues import Amounts, Budget, NamespaceQuota, Queue
+
+T = TypeVar("T")
+
+
+class ClusterState:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.stored_usage: dict[str, Amounts] = {}  # as the Queues' status has it
+        self.own_queues: dict[str, str] = {}  # the UID of each of Aliquot's Queues, by name
+        self._catalog = Catalog()
+        self._pods: dict[str, tuple[Pod, Hints]] = {}  # as read, before any other object had its say
+        self._queues: dict[Ref, Queue] = {}
+        self._quotas: dict[Ref, NamespaceQuota] = {}
+        self._budgets: dict[Ref, Budget] = {}
+        self._unsent: set[Kind] = set()
+
+    def set_object(
+        self, kind: Kind, source: objects.Object, problem: str | None = None, pods: Sequence[Pod] | None = None
+    ) -> None:
+        """Any kind but Node and Pod. Raises Malformed for a quota or budget that cannot be read."""
+        ref = Ref(kind, source.metadata.namespace, source.metadata.name)
+        if isinstance(source, team_objects.ResourceQuota):
+            self._keep(self._quotas, ref, queues.read_namespace_quota(source))
+        elif isinstance(source, team_objects.DisruptionBudget):
+            try:
+                self._keep(self._budgets, ref, queues.read_budget(source, pods))
+            except Malformed:
+                self._keep(self._budgets, ref, Budget(ref.namespace, (), 0))  # it may cover any pod there
+                raise
+        else:
+            self._catalog.put(kind, source, problem)
+        if isinstance(source, team_objects.Queue | team_objects.KaiQueue):
+            self._keep(self._queues, ref, queues.read_queue(source, problem))
+        if isinstance(source, team_objects.Queue):
+            self.own_queues[ref.name] = source.metadata.uid
+            if usage := queues.read_usage(source):
+                self.stored_usage[ref.name] = usage
+
+    def remove_object(self, ref: Ref) -> None:
+        self._catalog.remove(ref)
+        for shelf in (self._queues, self._quotas, self._budgets):
+            if shelf.pop(ref, None):
+                self._unsent.add(ref.kind)
+        if ref.kind is kinds.QUEUE:
+            self.own_queues.pop(ref.name, None)
+            self.stored_usage.pop(ref.name, None)
+
+    def assign(self, pod: Pod, hints: Hints) -> tuple[Pod, Kind | None]:
+        """The pod with its job, and the kind of an object that it names but that has not been seen."""
+        self._pods[pod.uid] = pod, hints
+        return assign(pod, hints, self._catalog)
+
+    def offer(self, pod: Pod) -> None:
+        """A pod that has succeeded matters only to a gang."""
+        if pod.state is State.FINISHED and pod.job.root.is_loose:
+            self.engine.remove_pod(pod.uid)
+        else:
+            self.engine.set_pod(pod)
+
+    def remove_pod(self, uid: str) -> None:
+        self._pods.pop(uid, None)
+        self._catalog.forget(uid)
+        self.engine.remove_pod(uid)
+
+    def catch_up(self) -> Iterator[tuple[Pod, Kind | None]]:
+        """Tell the engine of changed queues, quotas and budgets, and yield each pod whose job may have changed."""
+        unsent, self._unsent = self._unsent, set()
+        if unsent & {kinds.QUEUE, kinds.KAI_QUEUE}:
+            ours_last = sorted(self._queues.items(), key=lambda item: item[0].kind is kinds.QUEUE)
+            self.engine.set_queues({ref.name: queue for ref, queue in ours_last})
+        if kinds.RESOURCE_QUOTA in unsent:
+            self.engine.set_namespace_quotas(self._quotas.values())
+        if kinds.BUDGET in unsent:
+            self.engine.set_budgets({f"{ref.namespace}/{ref.name}": budget for ref, budget in self._budgets.items()})
+        for uid in self._catalog.take_stale():
+            yield self.assign(*self._pods[uid])
+
+    def _keep(self, shelf: dict[Ref, T], ref: Ref, entry: T | None) -> None:
+        if shelf.get(ref) != entry:
+            self._unsent.add(ref.kind)
+            if entry is None:
+                del shelf[ref]
+            else:
+                shelf[ref] = entry

@@ -1,0 +1,121 @@
+"""Takes a job one step further: its whole minimum, or one more pod or sub-group. A step is taken whole or not at all.
+
+How a single pod finds room is left to a `Seat`, so the same walk places a job now, after evictions, or on paper.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from aliquot.engine.columns import Mask
+from aliquot.engine.crew import Crew
+from aliquot.engine.topology import Topology
+from aliquot.engine.world import World
+from aliquot.model.cards import MILLION, WHOLE_CARD
+from aliquot.model.jobs import Part
+from aliquot.model.pods import LEADER_RANK, Pod, Shape
+
+Seat = Callable[[Pod, Mask | None], bool]  # puts the pod on one of the allowed nodes, or changes nothing
+_Item = TypeVar("_Item", Pod, Part)
+
+_MOST_ORDERS = 6
+_SPARE_SEATS = 2000  # tries beyond a few for each pod
+
+
+class Assembly:
+    def __init__(self, world: World, topology: Topology, crew: Crew, seat: Seat, *, makes_room: bool = False) -> None:
+        self.most_seated = 0  # in the best try that failed
+        self._world = world
+        self._topology = topology
+        self._crew = crew
+        self._seat_one = seat
+        self._makes_room = makes_room
+        self._steps = _SPARE_SEATS + _MOST_ORDERS * len(crew.pods)
+        self._placed_before = sum(crew.placed.values())
+
+    def step(self) -> bool:
+        return self._grow(self._crew.job.root, None)
+
+    def _grow(self, part: Part, allowed: Mask | None) -> bool:
+        crew = self._crew
+        stands = crew.stands(part, crew.placed)
+        if part.is_loose:
+            return self._one_more(part, allowed)
+        if not (stands or crew.stands(part, crew.at_hand())) or not any(crew.waiting(part)):
+            return False
+        gpu = None if self._makes_room else 0 if stands or part.parts else self._whole_cards(part) * MILLION
+        for domain in self._topology.domains(crew, part, allowed, gpu):
+            with self._world.what_if() as trial:
+                if self._one_more(part, domain) if stands else self._fill(part, domain):
+                    return trial.keep()
+        return False
+
+    def _whole_cards(self, leaf: Part) -> int:
+        """The fewest that its minimum needs: enough to pass over the domains that are plainly too full."""
+        counts = sorted(
+            max((ask.count for ask in pod.shape.asks if ask.share == WHOLE_CARD), default=0)
+            for pod in self._crew.waiting(leaf)
+        )
+        return sum(counts[: leaf.min_pods - self._crew.size(leaf, self._crew.placed)])
+
+    def _one_more(self, part: Part, allowed: Mask | None) -> bool:
+        if part.parts:
+            return any(self._grow(child, allowed) for child in part.parts)
+        refused: set[Shape] = set()
+        for pod in self._crew.waiting(part):
+            if pod.shape not in refused and self._seat(pod, allowed):
+                return True
+            refused.add(pod.shape)
+        return False
+
+    def _fill(self, part: Part, allowed: Mask | None) -> bool:
+        crew = self._crew
+        if not part.parts:
+            return self._fill_leaf(part, allowed)
+        lacking = [child for child in part.parts if not crew.stands(child, crew.placed)]
+        lacking.sort(key=lambda child: -crew.size(child, crew.placed))
+        wanted = part.min_parts - (len(part.parts) - len(lacking))
+        if not self._enough(lacking, wanted, lambda child: self._grow(child, allowed), lambda child: child):
+            return False
+        while not crew.stands(part, crew.placed):
+            if not self._one_more(part, allowed):
+                return False
+        return True
+
+    def _fill_leaf(self, leaf: Part, allowed: Mask | None) -> bool:
+        pods = list(self._crew.waiting(leaf))
+        wanted = leaf.min_pods - self._crew.size(leaf, self._crew.placed)
+        # Rank says who is in the minimum. Among them the largest go first, being the hardest to fit.
+        pods[:wanted] = sorted(pods[:wanted], key=lambda pod: self._world.demand([pod]), reverse=True)
+        leaders = [pod.uid for pod in pods[:wanted] if pod.rank >= LEADER_RANK]
+        filled = self._enough(pods, wanted, lambda pod: self._seat(pod, allowed), lambda pod: pod.shape)
+        return filled and all(self._world.pods[uid].node for uid in leaders)
+
+    def _enough(
+        self, items: Sequence[_Item], wanted: int, place: Callable[[_Item], bool], likeness: Callable[[_Item], object]
+    ) -> bool:
+        """Place `wanted` of the items. When that fails, the sort that did not fit goes first in another try."""
+        order = list(items)
+        tried: list[list[object]] = []
+        while len(tried) < _MOST_ORDERS and (pattern := list(map(likeness, order))) not in tried:
+            tried.append(pattern)
+            refused: list[object] = []
+            left = wanted
+            with self._world.what_if() as trial:
+                for at, item in enumerate(order):
+                    if left <= 0 or left > len(order) - at:
+                        break
+                    if pattern[at] not in refused and place(item):
+                        left -= 1
+                    elif pattern[at] not in refused:
+                        refused.append(pattern[at])
+                if left <= 0:
+                    return trial.keep()
+            order.sort(key=lambda item: likeness(item) not in refused[:1])
+        return False
+
+    def _seat(self, pod: Pod, allowed: Mask | None) -> bool:
+        self._steps -= 1
+        if self._steps < 0 or not self._seat_one(pod, allowed):
+            return False
+        self.most_seated = max(self.most_seated, sum(self._crew.placed.values()) - self._placed_before)
+        return True

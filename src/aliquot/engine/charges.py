@@ -1,0 +1,101 @@
+"""What a pod costs its queue and its namespace."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from aliquot.engine.holdings import Loads
+from aliquot.model.cards import MILLION, Card, CardKind, Load, peak
+from aliquot.model.filters import names_model
+from aliquot.model.nodes import CPU, MEMORY
+from aliquot.model.pods import Pod, Shape, State
+from aliquot.model.queues import Resource
+
+# The positions in `Charge.figures` after the three resources: those again for work that cannot be preempted, and
+# then GPU memory and compute as a namespace's quota counts them.
+FIRM = len(Resource)
+MIB = 2 * FIRM
+CORES = MIB + 1
+FIGURES = CORES + 1
+
+
+class Charge(NamedTuple):
+    queue: str | None
+    namespace: str
+    state: State
+    figures: tuple[int, ...]
+    models: tuple[tuple[str, int], ...]  # the GPU figure again, by model
+
+
+def card_cost(card: Card | CardKind, load: Load) -> int:
+    """The larger of the shares of memory and of compute, in millionths."""
+    memory = load.memory_mib * MILLION // card.memory_mib if card.memory_mib else MILLION
+    return min(max(memory, load.cores * MILLION // max(card.cores, 1)), MILLION)
+
+
+def charge_for(pod: Pod, cards: Sequence[Card], loads: Loads) -> Charge:
+    """For what the pod holds."""
+    models = tuple((cards[at].model, card_cost(cards[at], load)) for at, load in loads.items())
+    mib = cores = 0
+    for load in loads.values():
+        mib += load.memory_mib
+        cores += load.cores
+    return _charge(pod, models, mib, cores)
+
+
+def price_on(pod: Pod, kind: CardKind | None) -> Charge:
+    """For what the pod asks, if all its cards were of one kind. With no kind, each card counts as whole."""
+    asks = pod.shape.asks
+    if kind is None or not asks:
+        return _charge(pod, (("", MILLION * peak((ask.span, ask.count) for ask in asks)),), 0, 0)
+    loads = [(ask, Load(ask.share.memory_on(kind.memory_mib), ask.share.cores, 1)) for ask in asks]
+    return _charge(
+        pod,
+        ((kind.model, peak((ask.span, ask.count * card_cost(kind, load)) for ask, load in loads)),),
+        peak((ask.span, ask.count * load.memory_mib) for ask, load in loads),
+        peak((ask.span, ask.count * load.cores) for ask, load in loads),
+    )
+
+
+def kinds_for(shape: Shape, kinds: Iterable[CardKind]) -> list[CardKind]:
+    """The kinds of card that could take the shape, smallest first."""
+    most = max((ask.share.memory_mib for ask in shape.asks), default=0)
+    return sorted(kind for kind in kinds if kind.memory_mib >= most and shape.cards.models.allows(kind.model))
+
+
+def _charge(pod: Pod, models: tuple[tuple[str, int], ...], mib: int, cores: int) -> Charge:
+    resources = dict(pod.shape.resources)
+    amounts = (sum(cost for _, cost in models), resources.get(CPU, 0), resources.get(MEMORY, 0))
+    firm = (0, 0, 0) if pod.job.preemptible else amounts
+    return Charge(pod.job.queue, pod.namespace, pod.state, (*amounts, *firm, mib, cores), models)
+
+
+def on_model(models: Iterable[tuple[str, int]], name: str) -> int:
+    return sum(cost for model, cost in models if names_model(name, model))
+
+
+class Tally:
+    """The sum of some charges, by the state of their pods."""
+
+    __slots__ = ("figures", "models", "version")
+
+    def __init__(self) -> None:
+        self.figures = [[0] * FIGURES for _ in State]
+        self.models: list[Counter[str]] = [Counter() for _ in State]
+        self.version = 0
+
+    def add(self, charge: Charge, times: int) -> None:
+        figures = self.figures[charge.state]
+        for at, amount in enumerate(charge.figures):
+            if amount:
+                figures[at] += times * amount
+        for model, cost in charge.models:
+            self.models[charge.state][model] += times * cost
+        self.version += 1
+
+    def held(self, at: int) -> int:
+        """Once those that are leaving have left, and those that were promised room have it."""
+        return self.figures[State.RUNNING][at] + self.figures[State.NOMINATED][at] + self.figures[State.MOVED][at]
+
+    def requested(self, at: int) -> int:
+        return self.held(at) + self.figures[State.WAITING][at]

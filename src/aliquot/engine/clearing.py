@@ -1,0 +1,170 @@
+"""Clears room for one step of one job. Nothing is evicted unless the step then fits, and no victim can be spared."""
+
+from contextlib import closing
+from functools import partial
+from itertools import islice
+
+from msgspec import structs
+
+from aliquot.engine.assembly import Assembly
+from aliquot.engine.columns import Mask
+from aliquot.engine.crew import Crew, rank
+from aliquot.engine.grounds import Grounds
+from aliquot.engine.hunt import Hunt
+from aliquot.engine.protection import Protection
+from aliquot.engine.quotas import Cap
+from aliquot.engine.seating import affordable, is_sound, only, open_to, put_best, seat
+from aliquot.engine.topology import Topology
+from aliquot.engine.world import WhatIf, World
+from aliquot.model.decisions import Action
+from aliquot.model.pods import Pod, Shape, State
+from aliquot.model.refusals import Reason
+
+_MOST_OPTIONS = 32  # sets of victims tried for one pod
+_MOST_RESEATS = 400  # pods seated anew in order to spare a victim
+
+
+def moved_uid(uid: str) -> str:
+    return f"{uid}/moved"
+
+
+class Clearing:
+    """Used inside a what-if, where it leaves the victims as LEAVING and the job's pods as NOMINATED."""
+
+    def __init__(
+        self, world: World, topology: Topology, protection: Protection, crew: Crew, grounds: Grounds, hunt: Hunt
+    ) -> None:
+        self.beneficiaries: dict[str, str] = {}  # the UID of the pod that each victim made way for
+        self._world = world
+        self._topology = topology
+        self._protection = protection
+        self._crew = crew
+        self._grounds = grounds
+        self._hunt = hunt
+        self._chosen: dict[str, Pod] = {}  # as they were; some may have been undone since
+
+    @property
+    def victims(self) -> list[Pod]:
+        return [pod for uid, pod in self._chosen.items() if self._world.pods[uid].state is State.LEAVING]
+
+    def clear(self, trial: WhatIf) -> bool:
+        if not Assembly(self._world, self._topology, self._crew, self._seat, makes_room=True).step():
+            return False
+        self._spare(trial)
+        return self._grounds.holds_after(self.victims)
+
+    def _seat(self, pod: Pod, allowed: Mask | None) -> bool:
+        world = self._world
+        if seat(world, pod, allowed, State.NOMINATED):
+            return True
+        narrowed = affordable(world, pod, now=False)
+        shapes = [narrowed] if narrowed else []
+        if narrowed != pod.shape and self._grounds.action is not Action.CONSOLIDATE:
+            shapes.append(pod.shape)  # a limit is in the way, which evictions may lift
+        return any(self._seat_as(pod, shape, allowed) for shape in shapes)
+
+    def _seat_as(self, pod: Pod, shape: Shape, allowed: Mask | None) -> bool:
+        world = self._world
+        with world.what_if() as trial:
+            if put_best(world, pod, shape, allowed, State.NOMINATED):
+                return self._get_within_limits(pod) and trial.keep()
+        earlier = self.victims if self._protection.has_budgets else []
+        with closing(self._hunt.options(self._grounds, shape, open_to(world, pod, allowed), earlier)) as options:
+            for option in islice(options, _MOST_OPTIONS):
+                with world.what_if() as trial:
+                    self._evict(option.victims, pod)
+                    seated = put_best(world, pod, shape, only(world, option.node), State.NOMINATED)
+                    if seated and self._get_within_limits(pod) and self._rehouse(option.victims):
+                        return trial.keep()
+        return False
+
+    def _evict(self, victims: list[Pod], beneficiary: Pod) -> None:
+        for victim in sorted(victims, key=rank):
+            self._chosen[victim.uid] = victim
+            self.beneficiaries[victim.uid] = beneficiary.uid
+            self._world.put(structs.replace(victim, state=State.LEAVING))
+
+    def _get_within_limits(self, pod: Pod) -> bool:
+        """A job may have to evict for room under a limit, wherever the victims run."""
+        quotas = self._world.quotas
+        while cap := quotas.breach(quotas.charges[pod.uid], now=False, counted=True):
+            # Victims are preemptible, so they free none of the quota for work that is not.
+            hopeless = cap.reason is Reason.QUEUE_QUOTA or cap.of(quotas.charges[pod.uid]) > cap.bound
+            if hopeless or self._grounds.action is Action.CONSOLIDATE or not (victims := self._cheapest_under(cap)):
+                return False
+            self._evict(victims, pod)
+        return True
+
+    def _cheapest_under(self, cap: Cap) -> list[Pod]:
+        quotas = self._world.quotas
+        for uid in self._hunt.cheapest_first:
+            pod = self._world.pods.get(uid)
+            if pod is None or pod.state is not State.RUNNING or not cap.of(quotas.charges[uid]):
+                continue
+            if cap in quotas.caps(pod.job.queue, pod.namespace):
+                lots = self._protection.with_fallen([pod])
+                if self._grounds.allows(lots) and self._protection.allows(lots[0], self.victims):
+                    return lots[0]
+        return []
+
+    def _rehouse(self, victims: list[Pod]) -> bool:
+        """A pod is moved only if there is a place to keep for its successor."""
+        if self._grounds.action is not Action.CONSOLIDATE:
+            return True
+        for victim in sorted(victims, key=lambda pod: self._world.demand([pod]), reverse=True):
+            successor = structs.replace(victim.unplaced(), uid=moved_uid(victim.uid), placeholder=True)
+            if not seat(self._world, successor, None, State.MOVED):
+                return False
+        return True
+
+    def _spare(self, trial: WhatIf) -> None:
+        """Victims were chosen pod by pod, so a later one may have made an earlier one needless."""
+        world = self._world
+        nominees = [uid for uid in trial.originals() if uid in self._crew.pods and world.pods[uid].node]
+        lots: dict[object, list[Pod]] = {}
+        for victim in self.victims:
+            crew = world.crews[victim.job_key]
+            fell = not victim.job.root.is_loose and not crew.running.get(victim.part)
+            lots.setdefault(victim.job_key if fell else victim.uid, []).append(victim)
+        if len(lots) <= 1 and len(nominees) == 1:
+            return
+        reseats = _MOST_RESEATS
+        for lot in sorted(lots.values(), key=self._protection.loss, reverse=True):
+            reseats -= len(nominees)
+            self._try_to_spare(lot, nominees, reseat=reseats >= 0)
+
+    def _try_to_spare(self, lot: list[Pod], nominees: list[str], *, reseat: bool) -> None:
+        world = self._world
+        if not reseat and any(map(self._is_displaced, lot)):
+            return
+        with world.what_if() as trial:
+            for victim in lot:
+                world.put(victim)
+                if moved_uid(victim.uid) in world.pods:
+                    world.drop(moved_uid(victim.uid))
+            if reseat:
+                spared = self._reseat(lot, nominees)
+            else:
+                spared = all(is_sound(world, world.pods[self.beneficiaries[victim.uid]]) for victim in lot)
+                spared = spared and all(map(self._leaves_room, lot))
+            if spared:
+                trial.keep()
+
+    def _reseat(self, lot: list[Pod], nominees: list[str]) -> bool:
+        world = self._world
+        for uid in nominees:
+            world.put(world.pods[uid].unplaced())
+        if not all(map(self._leaves_room, lot)):  # a moved pod's new place may be in the way
+            return False
+        return Assembly(world, self._topology, self._crew, partial(seat, world, state=State.NOMINATED)).step()
+
+    def _is_displaced(self, victim: Pod) -> bool:
+        """The quick answer for most victims: its cards are promised, and it would overfill them."""
+        account = self._world.ledger.account(victim.node or "")
+        used = account.soon()[1]
+        return any(not used[at].plus(load).fits(account.cards[at]) for at, load in account.loads[victim.uid].items())
+
+    def _leaves_room(self, victim: Pod) -> bool:
+        """Whether all that is kept on the victim's node still fits there."""
+        pods = self._world.ledger.account(victim.node or "").pods.values()
+        return all(is_sound(self._world, pod) for pod in pods if pod.state in (State.NOMINATED, State.MOVED))

@@ -1,0 +1,66 @@
+"""Seats a pod on paper, where it would fit once other pods had ended."""
+
+from collections import deque
+from collections.abc import Callable
+
+import numpy as np
+
+from aliquot.engine.columns import Mask
+from aliquot.engine.placer import Place
+from aliquot.engine.seating import open_to, put_best
+from aliquot.engine.trial import Trial
+from aliquot.engine.world import World
+from aliquot.model.pods import Pod, Shape, State
+
+
+class Drainer:
+    """A `Seat` for one try at one job. It takes free room first, then the node and cards nearest to being free."""
+
+    def __init__(self, world: World, ends: Callable[[Pod], bool]) -> None:
+        self._world = world
+        self._ends = ends
+        self._last = ""  # the pod last seated
+        self._untried: dict[Shape, tuple[Mask | None, deque[int]]] = {}
+
+    def __call__(self, pod: Pod, allowed: Mask | None) -> bool:
+        if self._last and self._world.pods[self._last].state is not State.RESERVED:
+            self._untried.clear()  # seats were undone, so nodes that were full may not be
+        seated = self._seat(pod, allowed)
+        self._last = pod.uid if seated else self._last
+        return seated
+
+    def _seat(self, pod: Pod, allowed: Mask | None) -> bool:
+        if pod.shape not in self._untried or self._untried[pod.shape][0] is not allowed:
+            if put_best(self._world, pod, pod.shape, allowed, State.RESERVED):
+                return True
+            self._untried[pod.shape] = allowed, self._emptiest_first(pod, allowed)
+        rows = self._untried[pod.shape][1]
+        while rows:
+            if self._seat_on(pod, rows[0]):
+                return True
+            rows.popleft()
+        return False
+
+    def _emptiest_first(self, pod: Pod, allowed: Mask | None) -> deque[int]:
+        columns = self._world.ledger.soon
+        rows = self._world.soon.ever_open(pod.shape, open_to(self._world, pod, allowed)).nonzero()[0]
+        free = columns.cards(rows).free_share().sum(axis=1)
+        return deque(rows[np.lexsort((columns.name_rank()[rows], -free))].tolist())
+
+    def _seat_on(self, pod: Pod, row: int) -> bool:
+        world = self._world
+        node = world.ledger.soon.node(row)
+        account = world.ledger.account(node.name)
+        ending = frozenset(
+            uid
+            for uid, other in account.pods.items()
+            if other.state is not State.LEAVING and other.job_key != pod.job_key and self._ends(other)
+        )
+        trial = Trial(account, pod.shape, world.soon.eligible_cards(pod.shape, row))
+        if not trial.fits_without(ending):
+            return False
+        used = account.soon()[1]
+        way = trial.arrangement(sorted(range(len(used)), key=used.__getitem__))
+        if way is not None:
+            world.put(Place(node, [at for cards in way for at in cards]).given_to(pod, State.RESERVED, world.time))
+        return way is not None

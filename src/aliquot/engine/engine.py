@@ -1,0 +1,225 @@
+"""The engine's front: events go in, decisions come out."""
+
+from collections.abc import Container, Iterable, Iterator, Mapping
+
+from msgspec import structs
+
+from aliquot.engine.clearing import moved_uid
+from aliquot.engine.cycle import Cycle
+from aliquot.engine.mix import Mix
+from aliquot.engine.waiting import Explainer, Why
+from aliquot.engine.world import World
+from aliquot.model.decisions import Clearance, Decisions
+from aliquot.model.nodes import Node
+from aliquot.model.pods import Pod, State
+from aliquot.model.policy import Options
+from aliquot.model.queues import Amounts, Budget, NamespaceQuota, Queue, QueueFigures
+
+_REFUSED_VICTIM_SECONDS = 15.0
+_ABANDONED_JOB_SECONDS = 2.0
+
+
+class Engine:
+    def __init__(self, options: Options) -> None:
+        self._world = world = World(options.policy)
+        self._cycle = cycle = Cycle(world, options)
+        self._explainer = Explainer(world, cycle.topology, cycle.nominations, cycle.reservation)
+        self._mix = Mix()
+        self._stuck: set[str] = set()
+        self.ledger = world.ledger
+        self.pods: Mapping[str, Pod] = world.pods
+        self.version = 0  # changes whenever a reason might
+
+    @property
+    def waiting(self) -> list[str]:
+        return [*self._world.in_state[State.WAITING], *self._world.in_state[State.NOMINATED]]
+
+    @property
+    def victim_searches(self) -> int:
+        return self._cycle.evicting.searches
+
+    def is_busy(self, now: float) -> bool:
+        """Whether `decide` has anything to do."""
+        alarm = self.next_alarm
+        return self._cycle.busy or (alarm is not None and alarm <= now)
+
+    @property
+    def next_alarm(self) -> float | None:
+        """When the mere passing of time may next change a decision."""
+        return self._cycle.next_alarm
+
+    def is_due(self, uid: str) -> bool:
+        """Whether the pod waits only for its turn to be tried."""
+        pod = self.pods.get(uid)
+        if pod is None or pod.state is not State.WAITING or pod.blocked:
+            return False
+        return pod.job_key in self._cycle.touched or self._cycle.backlog.is_due(pod.job_key)
+
+    def set_node(self, node: Node) -> None:
+        if self.ledger.node(node.name) != node:
+            self.ledger.set_node(node.name, node)
+            self._changed(freed=True)
+
+    def remove_node(self, name: str) -> None:
+        if self.ledger.node(name) is not None:
+            self.ledger.set_node(name, None)
+            self._changed(freed=True)
+
+    def set_queues(self, queues: Mapping[str, Queue]) -> None:
+        self._world.quotas.set_queues(queues)
+        self._changed(freed=True)
+
+    def set_usage(self, usage: Mapping[str, Amounts] | None) -> None:
+        """Millionths of the cluster that each queue has held of late. None turns fairness over time off."""
+        self._world.quotas.usage = usage
+        self._changed(freed=False)
+
+    def set_namespace_quotas(self, quotas: Iterable[NamespaceQuota]) -> None:
+        self._world.quotas.set_namespace_quotas(quotas)
+        self._changed(freed=True)
+
+    def set_budgets(self, budgets: Mapping[str, Budget]) -> None:
+        self._cycle.protection.set_budgets(budgets)
+        self._changed(freed=True)
+
+    def set_pod(self, pod: Pod) -> None:
+        """Take the pod as it is now. Setting a placed pod as unbound gives its place back."""
+        before, cycle = self.pods.get(pod.uid), self._cycle
+        pod = self._as_we_know_it(pod, before)
+        if pod.uid in cycle.protection.awaited:
+            cycle.protection.awaited.remove(pod.uid)
+            self._changed(freed=True)
+        if before == pod:
+            return
+        self._count(before, pod)
+        adopts = before is None and pod.nomination is not None and pod.state is State.WAITING and not pod.blocked
+        moved = self._world.put(pod)
+        if adopts and pod.nomination is not None:
+            cycle.nominations.adopt(pod)
+            cycle.remind(pod.nomination.expires)
+        freed = moved or (before is not None and before.node is not None and _bearing(before) != _bearing(pod))
+        self._changed(freed=freed, review=adopts or (pod.node is None and cycle.nominations.awaits(pod.owner)))
+
+    def remove_pod(self, uid: str) -> None:
+        if (before := self.pods.get(uid)) is not None:
+            self._cycle.protection.undoom(before)
+            self._cycle.protection.refused_until.pop(uid, None)
+            self._cycle.protection.unconfirmed.discard(uid)
+            self._cycle.protection.awaited.discard(uid)
+            self._stuck.discard(uid)
+            self._count(before, None)
+            self._world.drop(uid)
+            self._changed(freed=before.node is not None, review=not before.job.root.is_loose)
+
+    def hurry(self, uid: str) -> None:
+        """Try the pod's job before all others, once."""
+        if uid in self.pods:
+            self._cycle.urgent.add(self.pods[uid].job_key)
+            self._cycle.touched.add(self.pods[uid].job_key)
+
+    def keep_for_retry(self, uid: str, not_before: float) -> bool:
+        """A Binding has failed. A gang's pod keeps its room, to be tried again; for any other this is False."""
+        pod = self.pods.get(uid)
+        if pod is None or pod.job.root.is_loose or pod.state is not State.RUNNING:
+            return False
+        cycle = self._cycle
+        cycle.protection.unconfirmed.discard(uid)
+        cycle.failed_binds.add(pod.job_key)
+        cycle.nominations.keep_for_retry(pod, not_before)
+        cycle.touched.add(pod.job_key)
+        cycle.remind(not_before)
+        self._changed(freed=False)
+        return True
+
+    def abandon(self, clearance: Clearance, evicted: Container[str], refused: str | None, now: float) -> list[str]:
+        """An eviction has failed. Victims that were not evicted run on. Returns the pods that lose their room."""
+        world, cycle = self._world, self._cycle
+        for eviction in clearance.evictions:
+            victim = self.pods.get(eviction.pod.uid)
+            if victim is not None and victim.uid in cycle.protection.doomed and victim.uid not in evicted:
+                cycle.protection.undoom(victim)
+                world.put(structs.replace(victim, state=State.RUNNING))
+                cycle.touched.add(victim.job_key)
+                if moved_uid(victim.uid) in self.pods:
+                    world.drop(moved_uid(victim.uid))
+        if refused is not None and refused in self.pods:
+            cycle.protection.refused_until[refused] = now + _REFUSED_VICTIM_SECONDS
+            cycle.remind(now + _REFUSED_VICTIM_SECONDS)
+        cycle.rest(clearance.job, now + _ABANDONED_JOB_SECONDS)
+        self._changed(freed=True)
+        return self.withdraw(placement.pod.uid for placement in clearance.nominees)
+
+    def withdraw(self, uids: Iterable[str]) -> list[str]:
+        """Stop keeping room for these pods."""
+        nominees = [pod for uid in uids if (pod := self._world.in_state[State.NOMINATED].get(uid))]
+        for pod in nominees:
+            self._world.put(pod.unplaced())
+            self._cycle.touched.add(pod.job_key)
+        return [pod.uid for pod in nominees]
+
+    def reweigh(self) -> None:
+        """Take the packing weights from the current pods now, without waiting for them to drift."""
+        weights = self._mix.weigh()
+        self._world.now.set_weights(weights)
+        self._world.soon.set_weights(weights)
+
+    def decide(self, now: float, most: int | None = None) -> Decisions:
+        """Try up to `most` jobs, in turn. The ledger counts each decision at once."""
+        self._world.time = now
+        if self._mix.drifted:
+            self.reweigh()
+        decisions = self._cycle.run(most)
+        self.version += bool(decisions.placements or decisions.clearances or decisions.withdrawn)
+        while self._cycle.overdue:
+            self._stuck.add(uid := self._cycle.overdue.pop().uid)
+            if uid in self.pods:
+                self.set_pod(self.pods[uid])
+        return decisions
+
+    def refusals(self, uids: Iterable[str]) -> Iterator[Why]:
+        """Why these pods wait, a group at a time. Those whose turn has not come are left out."""
+        return self._explainer.explain([self.pods[uid] for uid in uids if uid in self.pods and not self.is_due(uid)])
+
+    def blockers(self, uid: str) -> list[Pod]:
+        """The leaving pods that hold the room kept for this one."""
+        return self._cycle.nominations.blockers(self.pods[uid])
+
+    def queue_figures(self) -> list[QueueFigures]:
+        if self._world.divide():
+            self._changed(freed=False)
+        return self._world.quotas.figures()
+
+    def _changed(self, *, freed: bool, review: bool = False) -> None:
+        self.version += 1
+        self._cycle.changed(freed=freed, review=review)
+
+    def _count(self, before: Pod | None, after: Pod | None) -> None:
+        shapes = [pod.shape if pod and pod.state is not State.FINISHED else None for pod in (before, after)]
+        for pod, shape, times in zip((before, after), shapes, (-1, 1), strict=True):
+            if pod is not None:
+                self._cycle.touched.add(pod.job_key)
+            if shape is not None and shapes[0] != shapes[1]:
+                self._mix.count(shape, times)
+
+    def _as_we_know_it(self, pod: Pod, before: Pod | None) -> Pod:
+        """Add what the engine has decided about the pod and the API server does not show yet."""
+        if before is None:
+            return pod
+        protection = self._cycle.protection
+        doomed = pod.uid in protection.doomed
+        protection.undoom(before)
+        self._cycle.protection.unconfirmed.discard(pod.uid)
+        if pod.state is State.RUNNING and doomed:
+            protection.doom(pod)
+            return structs.replace(pod, state=State.LEAVING)
+        if pod.state is State.LEAVING and pod.uid in self._stuck:
+            return structs.replace(pod, state=State.RUNNING, evictable=False)
+        same_ask = (before.shape, before.job_key) == (pod.shape, pod.job_key) and not pod.blocked
+        if pod.state is State.WAITING and before.state is State.NOMINATED and before.node and same_ask:
+            return pod.placed(before.node, before.grants, State.NOMINATED, before.started)
+        return pod
+
+
+def _bearing(pod: Pod) -> object:
+    """What about a placed pod can matter to others."""
+    return pod.node, pod.state, pod.holds, pod.shape, pod.repulsions, pod.job, pod.priority, pod.evictable, pod.labels

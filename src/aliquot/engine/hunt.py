@@ -1,0 +1,166 @@
+"""Finds the cheapest victims whose eviction lets one pod fit.
+
+Nodes wait in a heap under a lower bound on what evicting there would lose, and are examined only as they come to
+the top. The heap serves pod after pod, so clearing room for a gang costs about one look at each node.
+"""
+
+import heapq
+from collections.abc import Generator, Iterator
+from typing import NamedTuple
+
+from aliquot.engine.columns import Mask
+from aliquot.engine.crew import rank
+from aliquot.engine.grounds import Grounds
+from aliquot.engine.ledger import Account
+from aliquot.engine.protection import Loss, Protection
+from aliquot.engine.trial import Trial
+from aliquot.engine.world import World
+from aliquot.model.pods import Pod, Shape, State
+
+
+class Option(NamedTuple):
+    loss: Loss
+    node: str
+    victims: list[Pod]
+
+
+class Hunt:
+    """Valid until something other than its own evictions changes."""
+
+    def __init__(self, world: World, protection: Protection, grounds: Grounds) -> None:
+        self._world = world
+        self._protection = protection
+        self._losses: dict[str, Loss] = {}  # of each candidate, with what it would take along
+        self._by_node: dict[str, list[str]] = {}  # cheapest first
+        self._heaps: dict[Shape, list[tuple[Loss, int, str, int]]] = {}  # loss, rank of name, node, options to skip
+        lot_losses: dict[tuple[str, str], Loss] = {}
+        candidates = [pod for shelf in grounds.shelves() for pod in shelf.values()]
+        for pod in candidates:
+            if pod.job.root.is_loose:
+                self._losses[pod.uid] = protection.loss([pod])
+                continue
+            if (pod.job_key, pod.part) not in lot_losses:
+                lot = protection.with_fallen([pod])[0]
+                lot_losses[pod.job_key, pod.part] = protection.loss(lot)
+            lot_loss = lot_losses[pod.job_key, pod.part]
+            self._losses[pod.uid] = lot_loss if lot_loss[-1] > 1 else protection.loss([pod])
+        candidates.sort(key=rank, reverse=True)
+        candidates.sort(key=lambda pod: (self._losses[pod.uid][0], pod.rank, self._losses[pod.uid]))
+        self.cheapest_first = [pod.uid for pod in candidates]
+        for pod in candidates:
+            if pod.node is not None and world.ledger.node(pod.node):
+                self._by_node.setdefault(pod.node, []).append(pod.uid)
+
+    def forget(self) -> None:
+        """What was learnt inside a what-if that has been undone no longer holds."""
+        self._heaps.clear()
+
+    def options(
+        self, grounds: Grounds, shape: Shape, allowed: Mask | None, earlier: list[Pod]
+    ) -> Generator[Option, None, None]:
+        """Cheapest first. Asking for the next turns the last one down."""
+        heap = self._heap(shape, allowed)
+        while heap:
+            _, name_rank, node, skip = heapq.heappop(heap)
+            found = _Search(self._world, self._protection, grounds, shape, node, earlier).options(self._alive(node))
+            for at, option in enumerate(found[skip:], skip):
+                if heap and (option.loss, name_rank) > heap[0][:2]:
+                    heapq.heappush(heap, (option.loss, name_rank, node, at))
+                    break
+                try:
+                    yield option
+                except GeneratorExit:  # it was taken, and the node may serve again
+                    if alive := self._alive(node):
+                        heapq.heappush(heap, (self._bound([pod.uid for pod in alive]), name_rank, node, 0))
+                    raise
+
+    def _alive(self, node: str) -> list[Pod]:
+        pods = map(self._world.pods.get, self._by_node[node])
+        return [pod for pod in pods if pod is not None and pod.state is State.RUNNING and pod.node == node]
+
+    def _bound(self, uids: list[str]) -> Loss:
+        return min(map(self._losses.__getitem__, uids))
+
+    def _heap(self, shape: Shape, allowed: Mask | None) -> list[tuple[Loss, int, str, int]]:
+        if allowed is None and shape in self._heaps:
+            return self._heaps[shape]
+        columns = self._world.ledger.soon
+        ranks = columns.name_rank().tolist()
+        heap = [
+            (self._bound(self._by_node[name]), ranks[row], name, 0)
+            for row in self._world.soon.ever_open(shape, allowed).nonzero()[0].tolist()
+            if (name := columns.node(row).name) in self._by_node
+        ]
+        heapq.heapify(heap)
+        if allowed is None:
+            self._heaps[shape] = heap
+        return heap
+
+
+class _Search:
+    """The sets of victims on one node that would do, none of which holds a pod that could be spared."""
+
+    def __init__(
+        self, world: World, protection: Protection, grounds: Grounds, shape: Shape, node: str, earlier: list[Pod]
+    ) -> None:
+        self._protection = protection
+        self._grounds = grounds
+        self._shape = shape
+        self._node = node
+        self._earlier = earlier
+        self._account: Account = world.ledger.account(node)
+        self._trial = Trial(self._account, shape, world.soon.eligible_cards(shape, self._account.row))
+
+    def options(self, candidates: list[Pod]) -> list[Option]:
+        pool = [pod for pod in candidates if self._grounds.admits(pod)]
+        if not pool or not self._is_enough(pool):
+            return []
+        found: dict[frozenset[str], Option] = {}
+        for start in self._starts(pool):
+            seeds = self._fewest(start)
+            if seeds and not self._is_allowed(seeds):
+                seeds = self._fewest(self._as_many_as_allowed(start))
+            if seeds and (seeds is start or self._is_allowed(seeds)):
+                victims = [pod for lot in self._protection.with_fallen(seeds) for pod in lot]
+                found[frozenset(pod.uid for pod in victims)] = Option(
+                    self._protection.loss(victims), self._node, victims
+                )
+        return sorted(found.values(), key=lambda option: option.loss)
+
+    def _starts(self, pool: list[Pod]) -> Iterator[list[Pod]]:
+        """Sparing the dearest first does not give the least in sum, so each card and each pod is tried alone too."""
+        yield pool
+        if len(pool) > 1 and self._shape.most_cards <= 1:
+            by_card: dict[int, list[Pod]] = {}
+            for pod in pool:
+                for position in self._account.loads[pod.uid]:
+                    by_card.setdefault(position, []).append(pod)
+            yield from (pods for _, pods in sorted(by_card.items()) if 1 < len(pods) < len(pool))
+        if len(pool) > 1:
+            yield from ([pod] for pod in pool if len(self._account.loads[pod.uid]) >= self._shape.most_cards)
+
+    def _fewest(self, seeds: list[Pod]) -> list[Pod]:
+        """Nothing, if all of them are not enough."""
+        if not self._is_enough(seeds):
+            return []
+        seeds = list(seeds)
+        for at in reversed(range(len(seeds))):
+            if self._is_enough(rest := seeds[:at] + seeds[at + 1 :]):
+                seeds = rest
+        return seeds
+
+    def _as_many_as_allowed(self, pool: list[Pod]) -> list[Pod]:
+        seeds: list[Pod] = []
+        for pod in pool:
+            if self._is_allowed([*seeds, pod]):
+                seeds.append(pod)
+        return seeds
+
+    def _is_enough(self, seeds: list[Pod]) -> bool:
+        if not all(pod.job.root.is_loose for pod in seeds):
+            seeds = [pod for lot in self._protection.with_fallen(seeds) for pod in lot if pod.node == self._node]
+        return self._trial.fits_without(frozenset(pod.uid for pod in seeds))
+
+    def _is_allowed(self, seeds: list[Pod]) -> bool:
+        lots = self._protection.with_fallen(seeds)
+        return self._grounds.allows(lots) and self._protection.allows((p for lot in lots for p in lot), self._earlier)

@@ -1,0 +1,173 @@
+"""Room that is kept for pods until those in their way have left, and for the successors of moved pods."""
+
+from dataclasses import dataclass, field
+
+from msgspec import structs
+
+from aliquot.engine.clearing import moved_uid
+from aliquot.engine.seating import fits_beside, is_sound, only, seat
+from aliquot.engine.world import World
+from aliquot.model.pods import Move, Pod, Shape, State
+
+KEEP_SECONDS = 300.0
+
+
+@dataclass(slots=True)
+class _Promise:
+    """Pods of one job that start together."""
+
+    uids: list[str]
+    expires: float
+    not_before: float = 0.0
+    anywhere: bool = False  # nothing was evicted for it, so any place will do
+
+
+@dataclass(slots=True)
+class Review:
+    started: list[Pod] = field(default_factory=list)
+    withdrawn: list[Pod] = field(default_factory=list)
+    overdue: list[Pod] = field(default_factory=list)  # pods in the way that should have left long ago
+    freed: bool = False
+
+
+class Nominations:
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._promises: dict[str, list[_Promise]] = {}  # by job, oldest first
+        self._moves: dict[str, float] = {}  # when each placeholder expires, by UID
+
+    def promise(self, job: str, uids: list[str], expires: float, *, anywhere: bool = False) -> None:
+        self._promises.setdefault(job, []).append(_Promise(uids, expires, anywhere=anywhere))
+
+    def keep_for_retry(self, pod: Pod, not_before: float) -> None:
+        self._world.put(structs.replace(pod, state=State.NOMINATED))
+        promises = self._promises.setdefault(pod.job_key, [])
+        if not promises or not promises[0].not_before:
+            promises.insert(0, _Promise([], not_before + KEEP_SECONDS))
+        promises[0].uids.append(pod.uid)
+        promises[0].not_before = not_before
+
+    def keep_move(self, uid: str, expires: float) -> None:
+        self._moves[uid] = expires
+
+    def adopt(self, pod: Pod) -> None:
+        """Take up a nomination that an earlier scheduler recorded. The next review checks it."""
+        record = pod.nomination
+        assert record is not None
+        self._world.put(pod.placed(record.node, record.grants, State.NOMINATED, 0.0))
+        if pod.job_key not in self._promises or pod.job.root.is_loose:
+            self.promise(pod.job_key, [], record.expires)
+        self._promises[pod.job_key][-1].uids.append(pod.uid)
+        for move in record.moves:
+            blank = Pod(moved_uid(move.uid), pod.namespace, move.uid, Shape(move.resources), placeholder=True)
+            self._world.put(structs.replace(blank, owner=move.owner).placed(move.node, move.grants, State.MOVED, 0.0))
+            self.keep_move(blank.uid, record.expires)
+
+    def move_of(self, victim: Pod) -> Move | None:
+        kept = self._world.pods.get(moved_uid(victim.uid))
+        return (
+            Move(victim.uid, kept.owner, kept.node, kept.grants, kept.shape.resources) if kept and kept.node else None
+        )
+
+    def awaits(self, owner: str) -> bool:
+        return any(pod.owner == owner for pod in self._world.in_state[State.MOVED].values())
+
+    def withdraw(self, job: str) -> list[Pod]:
+        return [pod for promise in self._promises.pop(job, ()) for pod in self._release(promise)]
+
+    def blockers(self, pod: Pod) -> list[Pod]:
+        """The leaving pods that hold what is kept for this one."""
+        account = self._world.ledger.account(pod.node or "")
+        cards, resources = self._still_taken(pod)
+        return [
+            other
+            for other in account.pods.values()
+            if other.state is State.LEAVING
+            and (cards & account.loads[other.uid].keys() or any(name in resources for name, _ in other.shape.resources))
+        ]
+
+    def review(self) -> Review:
+        """Start the pods whose room is free, and let go of promises that have expired or cannot be kept."""
+        review = Review()
+        self._hand_over_moves(review)
+        for job, promises in sorted(self._promises.items()):
+            promises[:] = [promise for promise in promises if self._lives_on(promise, review)]
+            if not promises:
+                del self._promises[job]
+        return review
+
+    def _nominees(self, promise: _Promise) -> list[Pod]:
+        pods = map(self._world.pods.get, promise.uids)
+        return [pod for pod in pods if pod is not None and pod.state is State.NOMINATED]
+
+    def _release(self, promise: _Promise) -> list[Pod]:
+        pods = self._nominees(promise)
+        for pod in pods:
+            self._world.put(pod.unplaced())
+        return pods
+
+    def _lives_on(self, promise: _Promise, review: Review) -> bool:
+        world = self._world
+        if not (pods := self._nominees(promise)):
+            return False
+        crew = world.crews[pods[0].job_key]
+        sound = crew.stands(crew.job.root, crew.placed) and all(is_sound(world, pod) for pod in pods)
+        if sound and world.time >= promise.not_before and self._start(pods, promise.anywhere):
+            review.started += [world.pods[pod.uid] for pod in pods]
+            review.freed |= promise.anywhere
+            return False
+        if sound and world.time < promise.expires:
+            return True
+        in_the_way = [other for pod in pods if sound for other in self.blockers(pod)]
+        review.overdue += [other for other in in_the_way if other.leaves_by and other.leaves_by < world.time]
+        review.withdrawn += self._release(promise)
+        return False
+
+    def _start(self, pods: list[Pod], anywhere: bool) -> bool:
+        world = self._world
+        crew = world.crews[pods[0].job_key]
+        anywhere = anywhere and crew.job.root.is_loose
+        ready = not any(any(self._still_taken(pod)) for pod in pods)
+        if not ready and not (anywhere and world.now.best(pods[0].shape)):
+            return False
+        with world.what_if() as trial:
+            for pod in pods:  # one at a time, so that none takes the room of another
+                world.put(pod.unplaced())
+                if not seat(world, pod.unplaced(), only(world, pod.node or "") if ready else None, State.RUNNING):
+                    return False
+            return crew.stands(crew.job.root, crew.running) and trial.keep()
+
+    def _still_taken(self, pod: Pod) -> tuple[set[int], set[str]]:
+        """The cards and the resources of its node on which it would not fit at this moment."""
+        account = self._world.ledger.account(pod.node or "")
+        requested, used = account.actual()
+        allocatable = account.node.allocatable if account.node else {}
+        cards = {
+            at for at, load in account.loads[pod.uid].items() if not fits_beside(pod, account.cards[at], load, used[at])
+        }
+        return cards, {name for name, n in pod.shape.resources if requested.get(name, 0) + n > allocatable.get(name, 0)}
+
+    def _hand_over_moves(self, review: Review) -> None:
+        world = self._world
+        heirs: dict[str, list[Pod]] = {}
+        for pod in world.in_state[State.WAITING].values() if self._moves else ():
+            if pod.blocked is None and pod.job.root.is_loose:
+                heirs.setdefault(pod.owner, []).append(pod)
+        for uid, expires in sorted(self._moves.items()):
+            if (kept := world.pods.get(uid)) is not None and expires > world.time:
+                youngest_first = sorted(heirs.get(kept.owner, ()), key=lambda pod: (-pod.created, pod.uid))
+                if not any(self._inherit(kept, heir, expires) for heir in youngest_first):
+                    continue
+            elif kept is not None:
+                world.drop(uid)
+                review.freed = True
+            del self._moves[uid]
+
+    def _inherit(self, kept: Pod, heir: Pod, expires: float) -> bool:
+        world = self._world
+        with world.what_if() as trial:
+            world.drop(kept.uid)
+            if world.pods[heir.uid].node or not seat(world, heir, only(world, kept.node or ""), State.NOMINATED):
+                return False
+            self.promise(heir.job_key, [heir.uid], expires)
+            return trial.keep()

@@ -1,0 +1,73 @@
+"""Whether a shape would fit on one node soon, if some of its pods were gone. Nothing is changed.
+
+A search for victims asks this many times a node, where the arrays' fixed cost would outweigh the work.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from aliquot.engine import fit
+from aliquot.engine.arrange import Arrangement, Arranger, OutOfSteps, Spot
+from aliquot.engine.ledger import Account
+from aliquot.model.cards import Load
+from aliquot.model.pods import Shape
+
+_STEPS = 500
+
+
+class Trial:
+    def __init__(self, account: Account, shape: Shape, eligible: Sequence[bool]) -> None:
+        assert account.node is not None
+        requested, used = account.soon()
+        self._account = account
+        self._shape = shape
+        self._eligible = eligible
+        self._used = list(used)
+        self._spare = {
+            name: account.node.allocatable.get(name, 0) - requested.get(name, 0) - amount
+            for name, amount in shape.resources
+        }
+        self._spots = [self._spot(position) for position in range(len(used))]
+        self._absent: frozenset[str] = frozenset()
+
+    def fits_without(self, absent: frozenset[str]) -> bool:
+        self._leave_out(absent)
+        if min(self._spare.values(), default=0) < 0:
+            return False
+        asks = self._shape.asks
+        if len(asks) == 1 and not self._shape.same_numa:
+            return sum(spot.fits[0] for spot in self._spots) >= asks[0].count
+        return self.arrangement(range(len(self._spots))) is not None
+
+    def arrangement(self, order: Sequence[int]) -> Arrangement | None:
+        """With the pods left out that were last named."""
+        try:
+            return Arranger(self._shape.asks, self._spots, order, _STEPS).find()
+        except OutOfSteps:
+            return None
+
+    def _leave_out(self, absent: frozenset[str]) -> None:
+        for uid in absent ^ self._absent:
+            times = -1 if uid in absent else 1
+            for name, amount in self._account.pods[uid].shape.resources:
+                if name in self._spare:
+                    self._spare[name] -= times * amount
+            for position, load in self._account.loads[uid].items():
+                self._used[position] = self._used[position].plus(load, times)
+                self._spots[position] = self._spot(position)
+        self._absent = absent
+
+    def _spot(self, position: int) -> Spot:
+        card = self._account.cards[position]
+        size = card.memory_mib, card.cores, card.slots
+        return _spot(
+            self._shape, size, self._used[position], card.numa * self._shape.same_numa, self._eligible[position]
+        )
+
+
+@lru_cache(maxsize=1 << 14)
+def _spot(shape: Shape, size: tuple[int, int, int], used: Load, numa: int, eligible: bool) -> Spot:
+    free = Load(*size).plus(used, -1)
+    rooms = [fit.room_on_one(ask.share, shape.unshared, Load(*size), free) for ask in shape.asks]
+    fits = tuple(eligible and bool(room.fits) for room in rooms)
+    return Spot(*free, numa, fits, tuple(int(r.memory_mib) for r in rooms), tuple(bool(r.exclusive) for r in rooms))

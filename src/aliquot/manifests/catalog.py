@@ -1,0 +1,68 @@
+"""What the objects around pods say about them, and which pods looked at each, to be read again when it changes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import structs
+
+from aliquot.manifests import groups, objects, owners, team_objects
+from aliquot.manifests.kinds import Kind, Ref
+from aliquot.manifests.values import Malformed
+
+
+class Catalog:
+    def __init__(self) -> None:
+        self.stale: set[str] = set()  # UIDs of pods that looked at something that has since changed
+        self._entries: dict[Ref, Any] = {}
+        self._readers: dict[Ref, set[str]] = {}
+        self._read: dict[str, list[Ref]] = {}
+
+    def put(self, kind: Kind, source: objects.Object, problem: str | None) -> None:
+        self._store(Ref(kind, source.metadata.namespace, source.metadata.name), _digest(kind, source, problem))
+
+    def remove(self, ref: Ref) -> None:
+        self._store(ref, None)
+
+    def look(self, uid: str, kind: Kind, namespace: str, name: str) -> Any:
+        """A `Source`; or a class's value, a topology's levels, or True for a queue. None if there is no such object."""
+        ref = Ref(kind, namespace if kind.namespaced else "", name)
+        self._readers.setdefault(ref, set()).add(uid)
+        self._read.setdefault(uid, []).append(ref)
+        return self._entries.get(ref)
+
+    def forget(self, uid: str) -> None:
+        self.stale.discard(uid)
+        for ref in set(self._read.pop(uid, ())):
+            self._readers[ref].discard(uid)
+            if not self._readers[ref]:
+                del self._readers[ref]
+
+    def take_stale(self) -> Iterator[str]:
+        while self.stale:
+            yield self.stale.pop()
+
+    def _store(self, ref: Ref, entry: object) -> None:
+        if self._entries.get(ref) != entry:
+            self.stale |= self._readers.get(ref, set())
+            if entry is None:
+                del self._entries[ref]
+            else:
+                self._entries[ref] = entry
+
+
+def _digest(kind: Kind, source: objects.Object, problem: str | None) -> object:
+    match source:
+        case objects.PriorityClass():
+            return source.value
+        case team_objects.Topology():
+            return groups.read_topology(source)
+        case team_objects.Queue() | team_objects.KaiQueue():
+            return True
+    try:
+        if problem:
+            raise Malformed(problem)
+        if isinstance(source, team_objects.PodGroup):
+            return groups.read_group(kind, source)
+        return owners.read_owner(kind, source)
+    except Malformed as error:
+        return structs.replace(groups.plain_source(source.metadata), problem=str(error))

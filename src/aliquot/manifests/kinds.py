@@ -1,0 +1,77 @@
+"""The kinds of object that matter, where the API server keeps each, and what each is decoded into."""
+
+from typing import NamedTuple
+
+from aliquot.manifests import objects, team_objects, workload_objects
+
+
+class Kind(NamedTuple):
+    name: str
+    group: str
+    versions: tuple[str, ...]  # those that are understood, best first
+    wire: type[objects.Object]
+    namespaced: bool = True
+    custom: bool = True
+
+    @property
+    def plural(self) -> str:
+        name = self.name.lower()
+        return f"{name[:-1]}ies" if name.endswith("y") else f"{name}es" if name.endswith("s") else f"{name}s"
+
+    def path(self, version: str) -> str:
+        return f"/apis/{self.group}/{version}/{self.plural}" if self.group else f"/api/{version}/{self.plural}"
+
+
+def _built_in(name: str, group: str, wire: type[objects.Object], *, namespaced: bool = True) -> Kind:
+    return Kind(name, group, ("v1",), wire, namespaced, custom=False)
+
+
+NODE = _built_in("Node", "", objects.Node, namespaced=False)
+POD = _built_in("Pod", "", objects.Pod)
+NAMESPACE = _built_in("Namespace", "", objects.Object, namespaced=False)
+PRIORITY_CLASS = _built_in("PriorityClass", "scheduling.k8s.io", objects.PriorityClass, namespaced=False)
+RESOURCE_QUOTA = _built_in("ResourceQuota", "", team_objects.ResourceQuota)
+BUDGET = _built_in("PodDisruptionBudget", "policy", team_objects.DisruptionBudget)
+
+QUEUE = Kind("Queue", "aliquot.io", ("v1alpha1",), team_objects.Queue, namespaced=False)
+KAI_QUEUE = Kind("Queue", "scheduling.run.ai", ("v2",), team_objects.KaiQueue, namespaced=False)
+KAI_GROUP = Kind("PodGroup", "scheduling.run.ai", ("v2alpha2",), team_objects.PodGroup)
+VOLCANO_GROUP = Kind("PodGroup", "scheduling.volcano.sh", ("v1beta1",), team_objects.PodGroup)
+COSCHEDULING_GROUP = Kind("PodGroup", "scheduling.x-k8s.io", ("v1alpha1",), team_objects.PodGroup)
+TOPOLOGY = Kind("Topology", "kai.scheduler", ("v1alpha1",), team_objects.Topology, namespaced=False)
+
+DEPLOYMENT, REPLICA_SET, STATEFUL_SET = (
+    _built_in(name, "apps", workload_objects.Replicated) for name in ("Deployment", "ReplicaSet", "StatefulSet")
+)
+JOB = _built_in("Job", "batch", workload_objects.Job)
+CRON_JOB = _built_in("CronJob", "batch", objects.Object)
+NOTEBOOK = Kind("Notebook", "kubeflow.org", ("v1", "v1beta1"), objects.Object)
+KUBEFLOW = (
+    *(
+        Kind(name, "kubeflow.org", ("v1",), workload_objects.KubeflowJob)
+        for name in ("PyTorchJob", "TFJob", "XGBoostJob", "JAXJob", "PaddleJob")
+    ),
+    Kind("MPIJob", "kubeflow.org", ("v2beta1", "v1"), workload_objects.KubeflowJob),
+)
+RAY = tuple(Kind(name, "ray.io", ("v1",), workload_objects.Ray) for name in ("RayCluster", "RayJob", "RayService"))
+JOB_SET = Kind("JobSet", "jobset.x-k8s.io", ("v1alpha2",), workload_objects.JobSet)
+LEADER_WORKER_SET = Kind("LeaderWorkerSet", "leaderworkerset.x-k8s.io", ("v1",), workload_objects.LeaderWorkerSet)
+
+GROUPS = (KAI_GROUP, VOLCANO_GROUP, COSCHEDULING_GROUP)
+OWNERS = (DEPLOYMENT, REPLICA_SET, STATEFUL_SET, JOB, CRON_JOB, NOTEBOOK, *KUBEFLOW, *RAY, JOB_SET, LEADER_WORKER_SET)
+# All but nodes and pods: what pods are read in the light of.
+CONTEXT = (NAMESPACE, PRIORITY_CLASS, RESOURCE_QUOTA, BUDGET, QUEUE, KAI_QUEUE, *GROUPS, TOPOLOGY, *OWNERS)
+ALL = (NODE, POD, *CONTEXT)
+
+_BY_NAME = {(group, kind.name): kind for kind in reversed(ALL) for group in (kind.group, "")}
+
+
+def find(api_version: str, name: str) -> Kind | None:
+    """Other projects reuse these names, so the group must agree where it is given."""
+    return _BY_NAME.get((api_version.rpartition("/")[0], name))
+
+
+class Ref(NamedTuple):
+    kind: Kind
+    namespace: str
+    name: str

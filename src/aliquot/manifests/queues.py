@@ -1,0 +1,167 @@
+"""Reads Aliquot's and KAI's Queues, ResourceQuotas and disruption budgets into the model."""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from importlib.resources import files
+from typing import Any
+
+import ryaml
+from msgspec import structs
+
+from aliquot.manifests import hami_asks, team_objects
+from aliquot.manifests.constraints import label_selector
+from aliquot.manifests.objects import Quantity
+from aliquot.manifests.values import Malformed, amount, decimal, duration, natural_number, quantity, seconds
+from aliquot.model.cards import MILLION
+from aliquot.model.filters import selects
+from aliquot.model.pods import Pod, State
+from aliquot.model.queues import Allowance, Amounts, Budget, NamespaceQuota, Queue, QueueFigures
+
+_NAMES = ("gpu", "cpu", "memory")
+_OUR_UNITS = (MILLION, 1000, 1)  # cards, CPUs and bytes, in the model's units
+_KAI_UNITS = (MILLION, 1, MILLION)  # cards, millicores and megabytes
+_KAI_UNLIMITED = -1
+USAGE_VERSION = 1
+
+
+def queue_definition() -> Any:
+    """The CustomResourceDefinition of Aliquot's Queue."""
+    return ryaml.loads(files(__package__).joinpath("queue_crd.yaml").read_text())
+
+
+def read_queue(source: team_objects.Queue | team_objects.KaiQueue, problem: str | None) -> Queue:
+    """What is wrong with a queue stays with it."""
+    meta = source.metadata
+    parent = (source.spec.parent if isinstance(source, team_objects.Queue) else source.spec.parent_queue) or None
+    created = seconds(meta.creation_timestamp) if meta.creation_timestamp else 0.0
+    blank = Queue(meta.name, parent, source.spec.priority, created=created)
+    try:
+        if problem:
+            raise Malformed(problem)
+        return _ours(blank, source.spec) if isinstance(source, team_objects.Queue) else _kais(blank, source.spec)
+    except Malformed as error:
+        return structs.replace(blank, problem=str(error))
+
+
+def _ours(blank: Queue, spec: team_objects.QueueSpec) -> Queue:
+    def scaled(name: str, value: Quantity | None, unit: int) -> int | None:
+        return None if value is None else round(quantity(f"spec.{name}", value) * unit)
+
+    allowances = []
+    for name, unit, written in zip(_NAMES, _OUR_UNITS, (spec.gpu, spec.cpu, spec.memory), strict=True):
+        quota = scaled(f"{name}.quota", written.quota, unit)
+        weight = scaled(f"{name}.weight", written.weight, MILLION)
+        allowances.append(
+            Allowance(
+                quota or 0 if name == "gpu" else quota,  # CPU and memory bind only when set
+                scaled(f"{name}.limit", written.limit, unit),
+                MILLION if weight is None else weight,
+            )
+        )
+    limits = ((model, scaled(f"models.{model}.limit", terms.limit, MILLION)) for model, terms in spec.models.items())
+    runtime = _runtime("spec.minRuntime", spec.min_runtime)
+    return structs.replace(
+        blank,
+        allowances=tuple(allowances),
+        model_limits=tuple(sorted((model, limit) for model, limit in limits if limit is not None)),
+        preempt_min_runtime=runtime,
+        reclaim_min_runtime=runtime,
+    )
+
+
+def _kais(blank: Queue, spec: team_objects.KaiQueueSpec) -> Queue:
+    """What is left out is 0, a limit too."""
+    if spec.resources is None:
+        raise Malformed("spec.resources is missing")
+    allowances = []
+    for name, unit in zip(_NAMES, _KAI_UNITS, strict=True):
+        written, place = spec.resources.get(name, team_objects.Allowance()), f"spec.resources.{name}"
+        weight = _kai_number(f"{place}.overQuotaWeight", written.over_quota_weight, MILLION)
+        if weight is None:
+            raise Malformed.value(f"{place}.overQuotaWeight", written.over_quota_weight, "0 or more")
+        quota, limit = (
+            _kai_number(f"{place}.quota", written.quota, unit),
+            _kai_number(f"{place}.limit", written.limit, unit),
+        )
+        allowances.append(Allowance(quota, limit, weight))
+    return structs.replace(
+        blank,
+        allowances=tuple(allowances),
+        preempt_min_runtime=_runtime("spec.preemptMinRuntime", spec.preempt_min_runtime),
+        reclaim_min_runtime=_runtime("spec.reclaimMinRuntime", spec.reclaim_min_runtime),
+        shields_own_jobs=False,
+    )
+
+
+def _kai_number(name: str, value: Quantity | None, unit: int) -> int | None:
+    number = decimal(str(value or 0))
+    if number is None or (number < 0 and number != _KAI_UNLIMITED):
+        raise Malformed.value(name, value, "a number of 0 or more, or -1 for unlimited")
+    return None if number == _KAI_UNLIMITED else round(number * unit)
+
+
+def _runtime(name: str, text: str) -> float | None:
+    if text and duration(name, text) < 0:
+        raise Malformed.value(name, text, "0 or more")
+    return duration(name, text) if text else None
+
+
+def read_usage(source: team_objects.Queue) -> Amounts | None:
+    """In millionths of the cluster."""
+    usage = source.status.usage
+    if usage is None or usage.version != USAGE_VERSION:
+        return None
+    ratios = (usage.gpu, usage.cpu, usage.memory)
+    return tuple(round(min(max(ratio, 0), 1) * MILLION) if math.isfinite(ratio) else 0 for ratio in ratios)
+
+
+def write_status(figures: QueueFigures, usage: Amounts | None) -> dict[str, object]:
+    """For a merge patch, so None removes a field, and usage that is not being kept is left as it is."""
+    columns = zip(_NAMES, _OUR_UNITS, figures.fair_share, figures.allocated, figures.requested, strict=True)
+    status: dict[str, object] = {
+        name: dict(zip(("fairShare", "allocated", "requested"), (in_units(n, unit) for n in amounts), strict=True))
+        for name, unit, *amounts in columns
+    }
+    if usage is not None:
+        status["usage"] = {"version": USAGE_VERSION} | {
+            name: n / MILLION for name, n in zip(_NAMES, usage, strict=True)
+        }
+    return status | {"problem": figures.problem or None}
+
+
+def in_units(amount: int, unit: int) -> float:
+    return amount / unit if amount % unit else amount // unit
+
+
+def read_namespace_quota(source: team_objects.ResourceQuota) -> NamespaceQuota | None:
+    mib, cores = (
+        amount(key, source.spec.hard[key]) if key in source.spec.hard else None
+        for key in (f"limits.{hami_asks.MEMORY}", f"limits.{hami_asks.CORES}")
+    )
+    if mib is None and cores is None:
+        return None
+    return NamespaceQuota(source.metadata.namespace, mib and hami_asks.as_mib(mib), cores)
+
+
+def read_budget(source: team_objects.DisruptionBudget, pods: Sequence[Pod] | None) -> Budget | None:
+    """`pods` stands in for the controller, where it has not written the status."""
+    if source.spec.selector is None:
+        return None
+    namespace, selector, status = source.metadata.namespace, label_selector(source.spec.selector), source.status
+    # `kubectl create --dry-run` prints a status of zeros that no controller wrote.
+    is_counted = status.disruptions_allowed is not None and (status.observed_generation or status.expected_pods != 0)
+    if pods is None or is_counted:
+        return Budget(namespace, selector, status.disruptions_allowed or 0)
+    chosen = [
+        p for p in pods if p.namespace == namespace and p.state is not State.FINISHED and selects(selector, p.labels)
+    ]
+    needed = _of("spec.minAvailable", source.spec.min_available or 0, len(chosen))
+    if source.spec.max_unavailable is not None:
+        needed = len(chosen) - _of("spec.maxUnavailable", source.spec.max_unavailable, len(chosen))
+    return Budget(namespace, selector, sum(pod.state is State.RUNNING for pod in chosen) - needed)
+
+
+def _of(name: str, value: int | str, total: int) -> int:
+    number = natural_number(name, str(value).removesuffix("%"))
+    return math.ceil(Fraction(number * total, 100)) if str(value).endswith("%") else number

@@ -1,0 +1,40 @@
+"""What the engine decides."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from aliquot.model.pods import Move, Placement, Pod
+
+
+class Action(StrEnum):
+    RECLAIM = "reclaim"
+    PREEMPT = "preempt"
+    CONSOLIDATE = "consolidate"
+    BROKEN_GANG = "broken-gang"
+
+
+class Eviction(Struct, frozen=True):
+    pod: Pod
+    action: Action
+    beneficiary: Pod | None = None
+    queue: str = ""  # for a reclaim: the queue that held more than its due, with GPU figures in the next two
+    has: int = 0  # for a broken gang: its pods, and how many it needs
+    due: int = 0
+    moves_to: str = ""
+
+
+class Clearance(Struct, frozen=True):
+    """Room that is kept for some pods of one job, and the evictions, if any, that free it."""
+
+    job: str
+    nominees: tuple[Placement, ...] = ()
+    evictions: tuple[Eviction, ...] = ()
+    moves: tuple[Move, ...] = ()
+    expires: float = 0.0
+
+
+class Decisions(Struct):
+    placements: list[Placement] = []  # to bind now
+    clearances: list[Clearance] = []
+    withdrawn: list[str] = []  # UIDs of pods for which room is no longer kept

@@ -1,0 +1,55 @@
+"""A job: pods that are scheduled, charged and evicted under the same terms."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+from msgspec import Struct
+
+DEFAULT_GRACE_SECONDS = 60.0
+
+Level = tuple[str, ...]  # the node labels that together name one domain of a topology
+
+
+class Part(Struct, frozen=True, cache_hash=True):
+    """A job, or a sub-group of one. It *stands* once it has `min_pods` pods and `min_parts` standing parts."""
+
+    name: str = ""
+    min_pods: int = 1
+    min_parts: int = 0
+    parts: tuple["Part", ...] = ()
+    required: Level = ()  # all its pods are in one such domain
+    preferred: tuple[Level, ...] = ()  # narrowest first
+
+    def leaves(self) -> Iterator["Part"]:
+        if not self.parts:
+            yield self
+        for part in self.parts:
+            yield from part.leaves()
+
+    @property
+    def leaf_names(self) -> frozenset[str]:
+        return _leaf_names(self)
+
+    @property
+    def is_loose(self) -> bool:
+        """Whether its pods come and go one by one, with no tie between them."""
+        return self.min_pods <= 1 and not (self.parts or self.required or self.preferred)
+
+
+@lru_cache(maxsize=4096)
+def _leaf_names(part: Part) -> frozenset[str]:
+    return frozenset(leaf.name for leaf in part.leaves())
+
+
+class Job(Struct, frozen=True, cache_hash=True):
+    key: str = ""  # empty for a pod on its own
+    name: str = ""  # for people
+    queue: str | None = None
+    preemptible: bool = True
+    may_preempt: bool = True
+    root: Part = Part()
+    created: float | None = None
+    last_start: float | None = None
+    short_since: float | None = None  # as another scheduler recorded it
+    grace_seconds: float | None = DEFAULT_GRACE_SECONDS  # how long it may run short of its minimum; None is for ever
+    evicts_from: float = 0.0  # the time before which it causes no eviction

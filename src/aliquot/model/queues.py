@@ -1,0 +1,65 @@
+"""What limits a team: queues, namespace quotas and disruption budgets."""
+
+from enum import IntEnum
+
+from msgspec import Struct
+
+from aliquot.model.cards import MILLION
+from aliquot.model.filters import Selector
+
+
+class Resource(IntEnum):
+    """What queues divide. Also the position of each in `Amounts`."""
+
+    GPU = 0  # millionths of a card
+    CPU = 1  # millicores
+    MEMORY = 2  # bytes
+
+
+Amounts = tuple[int, ...]
+NOTHING: Amounts = (0, 0, 0)
+
+
+class Allowance(Struct, frozen=True):
+    """A queue's terms for one resource. None is unlimited."""
+
+    quota: int | None = None
+    limit: int | None = None
+    weight: int = MILLION  # in millionths
+
+
+class Queue(Struct, frozen=True):
+    name: str
+    parent: str | None = None
+    priority: int = 100
+    allowances: tuple[Allowance, ...] = (Allowance(quota=0), Allowance(), Allowance())  # by Resource
+    model_limits: tuple[tuple[str, int], ...] = ()
+    preempt_min_runtime: float | None = None  # seconds; None inherits
+    reclaim_min_runtime: float | None = None
+    shields_own_jobs: bool = True  # its reclaim_min_runtime holds whoever reclaims, not only its siblings
+    created: float = 0.0
+    problem: str = ""  # what could not be read
+
+
+class NamespaceQuota(Struct, frozen=True):
+    namespace: str
+    memory_mib: int | None = None
+    cores: int | None = None
+
+
+class Budget(Struct, frozen=True):
+    """How many more of the pods that it selects may be evicted."""
+
+    namespace: str
+    selector: Selector
+    allowed: int
+
+
+class QueueFigures(Struct, frozen=True):
+    """Where a queue stands, descendants included."""
+
+    queue: Queue
+    fair_share: Amounts
+    allocated: Amounts
+    requested: Amounts  # includes what is allocated
+    problem: str

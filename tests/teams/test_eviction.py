@@ -1,0 +1,253 @@
+import pytest
+
+from tests.support.objects import node, owned_by, with_meta
+from tests.support.planning import NOW, plan
+from tests.support.teams import asking, budget, filling, kai_queue, many, pod_group, queue, running
+
+EIGHT = node("n", *[16000] * 8)
+ONE, TWO = node("n", 16000), node("n", 16000, 16000)
+
+
+def test_reclaim_up_to_the_fair_share():
+    result = plan(EIGHT, queue("a", 1), queue("b", 1), *filling("n", range(8), "a", "a"), *many(8, "b", "b"))
+    assert (list(result.evicted.values()), len(result.placed)) == (["reclaim"] * 4, 4)
+    assert {e["for"]: [e["pod"]] for e in result.json["evictions"]} == {
+        p["pod"]: p["after"] for p in result.placed.values()
+    }
+    assert result.why("b-4").endswith("b holds 4 of its fair share of 4 cards, and cannot reclaim beyond that")
+    assert [gpu["allocated"] for gpu in result.queues.values()] == [4, 4]
+
+
+def test_reclaim_of_slices_takes_only_what_is_needed():
+    slices = [running(f"a-{at}", "n-0", "a", mib=4000) for at in range(4)]
+    assert len(plan(ONE, queue("a", 0.25), queue("b", 0.75), *slices, asking("b", "b", mem=7000)).evicted) == 2
+
+
+@pytest.mark.parametrize(
+    ("borrower", "terms", "evicted"),
+    [
+        (queue("a"), {}, True),
+        (queue("a", 1), {}, False),
+        (queue("a"), {"priority": 100}, False),
+        (queue("a"), {"priority": 100, "labels": {"kai.scheduler/preemptibility": "preemptible"}}, True),
+        (queue("a"), {"labels": {"kai.scheduler/preemptibility": "non-preemptible"}}, False),
+        (queue("a", minRuntime="10m"), {}, False),
+        (queue("a", minRuntime="4m"), {}, True),
+        (
+            queue("a", minRuntime="4m"),
+            {"annotations": {"kai.scheduler/last-start-timestamp": "2026-06-01T11:59:00Z"}},
+            False,
+        ),
+        (kai_queue("a", reclaimMinRuntime="1h"), {}, False),
+        (kai_queue("a", preemptMinRuntime="1h"), {}, True),
+    ],
+)
+def test_what_shields_a_pod_from_reclaim(borrower, terms, evicted):
+    assert (
+        bool(plan(ONE, borrower, queue("b", 1), running("old", "n-0", "a", **terms), asking("p", "b")).evicted)
+        == evicted
+    )
+
+
+def test_a_kai_queues_reclaim_runtime_is_looked_up_from_where_the_paths_split():
+    def evicts(leaf, claimant):
+        tree = [kai_queue("x", 1), kai_queue("y", 1), leaf, kai_queue("b", 1, parentQueue=claimant)]
+        tree[0]["spec"]["resources"]["gpu"]["quota"] = int(claimant == "x")
+        return bool(plan(ONE, *tree, running("old", "n-0", "a"), asking("p", "b")).evicted)
+
+    kais = kai_queue("a", parentQueue="x", reclaimMinRuntime="1h")
+    assert (evicts(kais, "x"), evicts(kais, "y")) == (False, True)
+    assert not evicts(queue("a", parent="x", minRuntime="1h"), "y")
+
+
+def test_a_pod_in_no_queue_neither_reclaims_nor_is_reclaimed():
+    assert not plan(ONE, queue("b", 1), running("old", "n-0", priority=-5), asking("p", "b", priority=50)).evicted
+    assert not plan(ONE, queue("a"), running("old", "n-0", "a"), asking("p", priority=50)).evicted
+
+
+def test_reclaim_between_siblings_for_their_parents_limit():
+    tree = [queue("top", 2, limit=2), queue("a", 1, parent="top"), queue("b", 1, parent="top")]
+    result = plan(EIGHT, *tree, *filling("n", range(2), "a", "a"), asking("p", "b"))
+    assert (list(result.evicted.values()), len(result.placed["p"]["after"])) == (["reclaim"], 1)
+
+
+def test_preempt_on_a_shared_card_spares_a_pod_whose_eviction_gains_nothing():
+    residents = [running("low", "n-0", mib=12000, priority=10), running("tiny", "n-0", mib=2000, priority=5)]
+    result = plan(ONE, *residents, asking("high", mem=12000, priority=90))
+    assert (result.evicted, result.placed["high"]["after"]) == ({"low": "preempt"}, ["default/low"])
+
+
+def test_no_eviction_that_cannot_help():
+    cluster = [node(name, *[16000] * 4) for name in "ab"]
+    for name in "ab":
+        cluster += filling(name, (0, 1), f"high-{name}", priority=90) + filling(
+            name, (2, 3), f"low-{name}", priority=10
+        )
+    result = plan(*cluster, asking("wide", gpu=4, priority=90))
+    assert (result.evicted, list(result.pending)) == ({}, ["wide"])
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_lower_priority_goes_first_and_then_less_work(apart):
+    cards = ["a-0", "b-0", "c-0"] if apart else ["a-0", "a-1", "a-2"]
+    cluster = [node(name, 16000) for name in "abc"] if apart else [node("a", *[16000] * 3)]
+    cluster += [
+        running("low-old", cards[0], priority=1, since="2026-06-01T01:00:00Z"),
+        running("low-young", cards[1], priority=1, since="2026-06-01T11:00:00Z"),
+        running("mid-youngest", cards[2], priority=2),
+    ]
+    assert list(plan(*cluster, *many(3, "p", priority=9)).evicted) == ["low-young", "low-old", "mid-youngest"]
+
+
+def test_work_lost_is_summed_over_the_victims():
+    cluster = [TWO, running("one", "n-0", since="2026-06-01T11:00:00Z")]
+    cluster += [running(f"half-{at}", "n-1", mib=8000, since="2026-06-01T10:30:00Z") for at in range(2)]
+    assert list(plan(*cluster, asking("p", priority=9)).evicted) == ["one"]
+
+
+@pytest.mark.parametrize(
+    ("waiting", "options"),
+    [
+        (asking("p", "q", priority=5), {}),
+        (asking("p", "q", priority=9, spec={"preemptionPolicy": "Never"}), {}),
+        (asking("p", "q", priority=9, annotations={"kai.scheduler/preemption-delay": "1m"}), {}),
+        (asking("p", "q", priority=100), {}),
+        (asking("p", "q", priority=9), {"evictions": False}),
+    ],
+)
+def test_when_a_pod_does_not_preempt(waiting, options):
+    cluster = [ONE, queue("q"), running("old", "n-0", "q", priority=5)]
+    assert plan(*cluster, asking("p", "q", priority=9)).evicted
+    assert not plan(*cluster, waiting, **options).evicted
+
+
+def test_a_queue_at_its_limit_preempts_its_own_lower_work():
+    result = plan(EIGHT, queue("q", limit=2), *filling("n", range(2), "old", "q"), asking("p", "q", priority=9))
+    assert (list(result.evicted.values()), result.queues["q"]["allocated"]) == (["preempt"], 2)
+
+
+def test_what_one_victim_frees_serves_several_pods():
+    result = plan(ONE, running("old", "n-0"), *many(4, "p", percent=25, priority=9))
+    assert [entry["after"] for entry in result.placed.values()] == [["default/old"]] * 4
+
+
+def test_nothing_is_evicted_while_a_terminating_pod_is_about_to_make_room():
+    leaving = with_meta(running("leaving", "n-0"), deletionTimestamp=NOW.isoformat())
+    result = plan(TWO, leaving, running("old", "n-1"), asking("p", priority=9))
+    assert result.evicted == {}
+    assert result.why("p") == "WaitingForRoom: has a place on n when it is freed by 1 terminating pod: default/leaving"
+
+
+def test_a_gang_goes_whole_and_an_elastic_job_loses_its_extra_pods_first():
+    def evicted(minimum, wanted, **spec):
+        members = filling("n", range(4), "g", "q", group="g")
+        cluster = [node("n", *[16000] * 4), queue("q", **spec), pod_group("g", minimum), *members]
+        return sorted(plan(*cluster, asking("p", "q", gpu=wanted, priority=9)).evicted)
+
+    assert len(evicted(4, 1)) == len(evicted(2, 3)) == 4
+    assert evicted(2, 2) == evicted(2, 2, minRuntime="1h") == ["g-2", "g-3"]
+    assert evicted(2, 3, minRuntime="1h") == []
+
+
+def test_a_single_pod_is_taken_before_a_gang_of_its_priority():
+    cluster = [
+        node("n", *[16000] * 3),
+        pod_group("g", 2),
+        *filling("n", (0, 1), "g", group="g"),
+        running("single", "n-2"),
+    ]
+    assert list(plan(*cluster, asking("p", priority=9)).evicted) == ["single"]
+    assert sorted(plan(*cluster, pod_group("w", 2), *many(2, "w", group="w", priority=9)).evicted) == ["g-0", "g-1"]
+
+
+def test_nothing_is_evicted_for_a_gang_that_would_still_not_fit():
+    cluster = [TWO, running("low", "n-0"), running("high", "n-1", priority=50), pod_group("g", 2)]
+    assert not plan(*cluster, *many(2, "g", group="g", priority=9)).evicted
+
+
+@pytest.mark.parametrize(
+    ("terms", "count"),
+    [
+        (budget("b", {"app": "db"}, minAvailable=2), 0),
+        (budget("b", {"app": "db"}, minAvailable="50%"), 1),
+        (budget("b", {"app": "db"}, maxUnavailable=2), 2),
+        (budget("b", {"app": "db"}, maxUnavailable=2) | {"status": {"disruptionsAllowed": 0}}, 0),
+        (budget("b", {"app": "db"}, maxUnavailable=1) | {"status": {"disruptionsAllowed": 0, "expectedPods": 0}}, 1),
+        (budget("b", {"app": "db"}, maxUnavailable="some"), 0),
+        (budget("b", {"app": "web"}, minAvailable=2), 2),
+    ],
+)
+def test_disruption_budgets_hold(terms, count):
+    cluster = [TWO, terms, *filling("n", range(2), "db", labels={"app": "db"})]
+    assert len(plan(*cluster, *many(2, "p", priority=9)).evicted) == count
+    assert len(plan(*cluster, pod_group("g", 2), *many(2, "p", priority=9, group="g")).evicted) == 2 * (count == 2)
+
+
+def test_a_budget_turns_the_search_to_another_victim():
+    residents = [running("db", "n-0", labels={"app": "db"}), running("other", "n-1", priority=5)]
+    assert list(plan(TWO, budget("b", {"app": "db"}, minAvailable=1), *residents, asking("p", priority=9)).evicted) == [
+        "other"
+    ]
+
+
+def halves(**terms):
+    return [
+        node("a", 16000),
+        node("b", 16000),
+        *(running(f"half-{at}", f"{at}-0", "q", mib=8000, **terms) for at in "ab"),
+    ]
+
+
+def test_consolidate_to_free_a_card():
+    result = plan(queue("q", 2), *halves(owned=True), asking("whole", "q"), asking("z-late", "q", mem=8000))
+    assert (result.evicted, result.node("whole")) == ({"half-a": "consolidate"}, "a")
+    assert list(result.pending) == ["z-late"]  # the other half of b is kept for the moved pod's successor
+
+
+def test_consolidate_to_free_a_node():
+    cluster = [node(name, 16000, 16000) for name in "ab"] + [
+        running(f"old-{at}", f"{at}-0", "q", owned=True) for at in "ab"
+    ]
+    assert list(plan(queue("q", 4), *cluster, asking("wide", "q", gpu=2, priority=100)).evicted.values()) == [
+        "consolidate"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("team", "terms"),
+    [
+        (queue("q", 2), {}),
+        (queue("q", 2), {"owned": True, "priority": 100}),
+        (queue("q", 2, minRuntime="1h"), {"owned": True}),
+        (queue("q", 2), {"owned": True, "annotations": {"hami.io/gpu-scheduler-policy": "mutex"}}),
+        (queue("q", 2), {"owned": True, "spec": {"volumes": [{"name": "v", "persistentVolumeClaim": {}}]}}),
+    ],
+)
+def test_pods_that_are_not_moved(team, terms):
+    assert not plan(team, *halves(**terms), asking("whole", "q")).evicted
+
+
+def test_a_daemon_sets_pod_is_no_victim():
+    assert not plan(ONE, owned_by(running("d", "n-0"), "DaemonSet", "d", "apps/v1"), asking("p", priority=9)).evicted
+
+
+@pytest.mark.parametrize(("grace", "evicted"), [("", True), ("10m", False), ("-1s", False)])
+def test_a_broken_gang_is_evicted_after_its_grace(grace, evicted):
+    cluster = [
+        TWO,
+        pod_group("g", 3, stalenessGracePeriod=grace),
+        *filling("n", range(2), "g", group="g", priority=200),
+    ]
+    result = plan(*cluster, asking("p"))
+    assert result.evicted == dict.fromkeys(["g-0", "g-1"] * evicted, "broken-gang")
+    assert ("p" in result.placed) == evicted
+    assert not plan(*cluster, evictions=False).evicted
+
+
+def test_a_gang_that_can_be_mended_or_is_finishing_is_not_broken():
+    cluster = [TWO, pod_group("g", 2), running("g-0", "n-0", group="g")]
+    late = with_meta(asking("g-1", group="g"), creationTimestamp="2026-06-01T11:00:00Z")
+    assert list(plan(*cluster, late, with_meta(asking("older"), creationTimestamp="2026-01-01T00:00:00Z")).placed) == [
+        "g-1"
+    ]
+    assert not plan(*cluster, running("g-1", "n-1", group="g") | {"status": {"phase": "Succeeded"}}).evicted
