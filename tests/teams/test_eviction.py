@@ -131,6 +131,14 @@ def test_what_one_victim_frees_serves_several_pods():
     assert [entry["after"] for entry in result.placed.values()] == [["default/old"]] * 4
 
 
+def test_room_reclaimed_for_one_pod_goes_to_a_higher_one_of_its_queue():
+    # The higher pod alone would take its queue past its share, so only the lower one has grounds to reclaim.
+    cluster = [ONE, queue("a", 0.5), queue("b", 0.5), running("old", "n-0", "a")]
+    result = plan(*cluster, asking("low", "b", percent=50), asking("high", "b", percent=75, priority=9))
+    assert (list(result.placed), list(result.pending)) == (["high"], ["low"])
+    assert [(e["pod"], e["for"]) for e in result.json["evictions"]] == [("default/old", "default/high")]
+
+
 def test_nothing_is_evicted_while_a_terminating_pod_is_about_to_make_room():
     leaving = with_meta(running("leaving", "n-0"), deletionTimestamp=NOW.isoformat())
     result = plan(TWO, leaving, running("old", "n-1"), asking("p", priority=9))

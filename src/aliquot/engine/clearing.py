@@ -13,7 +13,7 @@ from aliquot.engine.grounds import Grounds
 from aliquot.engine.hunt import Hunt
 from aliquot.engine.protection import Protection
 from aliquot.engine.quotas import Cap
-from aliquot.engine.seating import affordable, is_sound, only, open_to, put_best, seat
+from aliquot.engine.seating import affordable, is_sound, keeps_its_promises, only, open_to, put_best, seat
 from aliquot.engine.topology import Topology
 from aliquot.engine.world import WhatIf, World
 from aliquot.model.decisions import Action
@@ -146,7 +146,7 @@ class Clearing:
                 spared = self._reseat(lot, nominees)
             else:
                 spared = all(is_sound(world, world.pods[self.beneficiaries[victim.uid]]) for victim in lot)
-                spared = spared and all(map(self._leaves_room, lot))
+                spared = spared and all(keeps_its_promises(world, victim.node) for victim in lot)
             if spared:
                 trial.keep()
 
@@ -154,7 +154,9 @@ class Clearing:
         world = self._world
         for uid in nominees:
             world.put(world.pods[uid].unplaced())
-        if not all(map(self._leaves_room, lot)):  # a moved pod's new place may be in the way
+        if not all(
+            keeps_its_promises(world, victim.node) for victim in lot
+        ):  # a moved pod's new place may be in the way
             return False
         return Assembly(world, self._topology, self._crew, partial(seat, world, state=State.NOMINATED)).step()
 
@@ -163,8 +165,3 @@ class Clearing:
         account = self._world.ledger.account(victim.node or "")
         used = account.soon()[1]
         return any(not used[at].plus(load).fits(account.cards[at]) for at, load in account.loads[victim.uid].items())
-
-    def _leaves_room(self, victim: Pod) -> bool:
-        """Whether all that is kept on the victim's node still fits there."""
-        pods = self._world.ledger.account(victim.node or "").pods.values()
-        return all(is_sound(self._world, pod) for pod in pods if pod.state in (State.NOMINATED, State.MOVED))

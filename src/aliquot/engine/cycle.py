@@ -7,22 +7,20 @@ can give grounds for a reclaim, wakes them once nothing else is due.
 import heapq
 from functools import partial
 
-from msgspec import structs
-
 from aliquot.engine.assembly import Assembly
 from aliquot.engine.backlog import Backlog, Entry
-from aliquot.engine.clearing import moved_uid
 from aliquot.engine.crew import Crew
+from aliquot.engine.docket import Docket
 from aliquot.engine.evicting import Evicting
-from aliquot.engine.nominations import KEEP_SECONDS, Nominations
+from aliquot.engine.nominations import Nominations
 from aliquot.engine.protection import Protection
 from aliquot.engine.reservation import Reservation
-from aliquot.engine.seating import seat
+from aliquot.engine.seating import keeps_its_promises, seat
 from aliquot.engine.topology import Topology
 from aliquot.engine.waiting import need_of
 from aliquot.engine.world import World
-from aliquot.model.decisions import Clearance, Decisions, Eviction
-from aliquot.model.pods import Placement, Pod, State, natural
+from aliquot.model.decisions import Decisions
+from aliquot.model.pods import Pod, State, natural
 from aliquot.model.policy import Options
 from aliquot.model.queues import NOTHING, Amounts, Resource
 
@@ -49,8 +47,7 @@ class Cycle:
         self._alarm_set: set[float] = set()
         self._freed = self._stirred = self._to_review = self._to_divide = False
         self._next_stir = 0.0
-        self._started: dict[str, Pod] = {}
-        self._decided = Decisions()
+        self._docket = Docket(world, self.protection, self.nominations, self.touched, self.remind)
 
     @property
     def busy(self) -> bool:
@@ -81,8 +78,6 @@ class Cycle:
         self.touched.add(job)
 
     def run(self, most: int | None) -> Decisions:
-        self._decided, self._started = Decisions(), {}
-        self.protection.unstarted = self._started
         while self._alarms and self._alarms[0] <= self._world.time:
             self._alarm_set.remove(heapq.heappop(self._alarms))
             self._freed = self._to_review = True
@@ -93,9 +88,7 @@ class Cycle:
         while tries != most and self._anything_due():
             tries += 1
             self._try(self._world.crews[self.backlog.next_due()])
-        self.protection.unstarted = {}
-        self._decided.placements = list(map(Placement.of, self._started.values()))
-        return self._decided
+        return self._docket.close()
 
     def _anything_due(self) -> bool:
         if self._to_review:
@@ -119,15 +112,14 @@ class Cycle:
     def _review(self) -> None:
         self._to_review = False
         review = self.nominations.review()
-        self._start(review.started)
+        self._docket.start(review.started)
         self.overdue += review.overdue
         self._withdrawn(review.withdrawn)
         self.urgent.update(pod.job_key for pod in review.withdrawn)
         self._freed |= review.freed
 
     def _withdrawn(self, pods: list[Pod]) -> None:
-        self._decided.withdrawn += [pod.uid for pod in pods]
-        self.touched.update(pod.job_key for pod in pods)
+        self._docket.withdraw(pods)
         self._freed |= bool(pods)
 
     def _enter(self, key: str) -> None:
@@ -194,9 +186,9 @@ class Cycle:
             return True
         demand = self._world.demand(crew.next_pods())
         if not self.reservation.yields_to(crew, demand):
-            return self._wait_for_room(crew) or self._evict_for(crew, demand)
+            return self._wait_for_room(crew) or self._make_room(crew, demand)
         with self.reservation.lifted():
-            return self._take_free_room(crew) or self._wait_for_room(crew) or self._evict_for(crew, demand)
+            return self._take_free_room(crew) or self._wait_for_room(crew) or self._make_room(crew, demand)
 
     def _step(self, crew: Crew, state: State) -> list[Pod]:
         world = self._world
@@ -211,15 +203,41 @@ class Cycle:
         if not crew.job.root.is_loose and sum(crew.placed.values()) > sum(crew.running.values()):
             return False
         pods = self._step(crew, State.RUNNING)
-        self._start(pods)
+        self._docket.start(pods)
         return bool(pods)
 
     def _wait_for_room(self, crew: Crew) -> bool:
         in_state = self._world.in_state
         pods = self._step(crew, State.NOMINATED) if in_state[State.LEAVING] or in_state[State.NOMINATED] else []
         if pods:
-            self._clear(crew, pods, [])
+            self._docket.clear(crew.key, pods, [])
         return bool(pods)
+
+    def _make_room(self, crew: Crew, demand: Amounts) -> bool:
+        """Room that is only promised to pods of lower priority is taken before any pod that runs."""
+        world, lots = self._world, self.nominations.outranked_by(crew)
+        if not lots:
+            return self._evict_for(crew, demand)
+        with world.what_if() as trial:
+            for pod in (pod for lot in lots for pod in lot):
+                world.put(pod.unplaced())
+            self.evicting.forget()
+            made = self._wait_for_room(crew) or self._evict_for(crew, demand)
+            self.evicting.forget()
+            if not made:
+                return False
+            displaced = [pod for lot in lots if not self._give_back(lot) for pod in lot]
+            self.nominations.forget(displaced)
+            self._docket.overturn(displaced)
+            self._to_review = True
+            self._freed |= bool(displaced)
+            return trial.keep()
+
+    def _give_back(self, lot: list[Pod]) -> bool:
+        with self._world.what_if() as trial:
+            for pod in lot:
+                self._world.put(pod)
+            return all(keeps_its_promises(self._world, pod.node) for pod in lot) and trial.keep()
 
     def _evict_for(self, crew: Crew, demand: Amounts) -> bool:
         if not self._may_evict(crew, crew.job.evicts_from):
@@ -234,7 +252,7 @@ class Cycle:
         nominees = [pod for pod in changed if pod and pod.state is State.NOMINATED]
         left_over = world.demand([e.pod for e in evictions])[Resource.GPU] > world.demand(nominees)[Resource.GPU]
         self._freed |= left_over and self.backlog.has_parked
-        self._clear(crew, nominees, evictions)
+        self._to_review |= self._docket.clear(crew.key, nominees, evictions)
         return True
 
     def _break_up(self, crew: Crew) -> bool:
@@ -251,7 +269,7 @@ class Cycle:
         if (evictions := self.evicting.break_up(crew)) is None:
             return False
         self._withdrawn(self.nominations.withdraw(crew.key))
-        self._clear(crew, [], evictions)
+        self._docket.clear(crew.key, [], evictions)
         self._freed = True
         return True
 
@@ -260,31 +278,3 @@ class Cycle:
         if self._options.evictions and until > self._world.time:
             self.remind(until)
         return self._options.evictions and until <= self._world.time
-
-    def _start(self, pods: list[Pod]) -> None:
-        for pod in pods:
-            self._started[pod.uid] = pod
-            self.protection.unconfirmed.add(pod.uid)
-            self.touched.add(pod.job_key)
-
-    def _clear(self, crew: Crew, nominees: list[Pod], evictions: list[Eviction]) -> None:
-        world, expires = self._world, self._world.time + KEEP_SECONDS
-        real, moves = [], []
-        for eviction in evictions:
-            victim = eviction.pod
-            self.touched.add(victim.job_key)
-            if move := self.nominations.move_of(victim):
-                self.nominations.keep_move(moved_uid(victim.uid), expires)
-            if self._started.pop(victim.uid, None):  # nobody has been told of its place yet
-                self.protection.unconfirmed.discard(victim.uid)
-                world.put(victim.unplaced())
-                self._to_review = True
-                continue
-            self.protection.doom(victim)
-            real.append(structs.replace(eviction, moves_to=move.node) if move else eviction)
-            moves += [move] if move else []
-        if nominees:
-            self.nominations.promise(crew.key, [pod.uid for pod in nominees], expires, anywhere=not evictions)
-            self.remind(expires)
-        placements = tuple(map(Placement.of, nominees))
-        self._decided.clearances.append(Clearance(crew.key, placements, tuple(real), tuple(moves), expires))

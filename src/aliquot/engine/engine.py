@@ -152,6 +152,7 @@ class Engine:
     def withdraw(self, uids: Iterable[str]) -> list[str]:
         """Stop keeping room for these pods."""
         nominees = [pod for uid in uids if (pod := self._world.in_state[State.NOMINATED].get(uid))]
+        self._cycle.nominations.forget(nominees)
         for pod in nominees:
             self._world.put(pod.unplaced())
             self._cycle.touched.add(pod.job_key)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from msgspec import structs
 
 from aliquot.engine.clearing import moved_uid
+from aliquot.engine.crew import Crew
 from aliquot.engine.seating import fits_beside, is_sound, only, seat
 from aliquot.engine.world import World
 from aliquot.model.pods import Move, Pod, Shape, State
@@ -72,8 +73,32 @@ class Nominations:
     def awaits(self, owner: str) -> bool:
         return any(pod.owner == owner for pod in self._world.in_state[State.MOVED].values())
 
+    def forget(self, pods: list[Pod]) -> None:
+        """These have lost their room in some other way, and may be promised room anew."""
+        uids = {pod.uid for pod in pods}
+        for job in {pod.job_key for pod in pods}:
+            for promise in self._promises.get(job, ()):
+                promise.uids = [uid for uid in promise.uids if uid not in uids]
+
     def withdraw(self, job: str) -> list[Pod]:
         return [pod for promise in self._promises.pop(job, ()) for pod in self._release(promise)]
+
+    def outranked_by(self, crew: Crew) -> list[list[Pod]]:
+        """The nominees that the job could preempt if they ran, in lots that start together, highest priority first."""
+        if not crew.job.may_preempt:
+            return []
+        shelves = self._world.displaceable.get(crew.job.queue, {})
+        jobs = {
+            pod.job_key for priority, shelf in shelves.items() if priority < crew.priority for pod in shelf.values()
+        }
+        crews = sorted(map(self._world.crews.__getitem__, jobs), key=lambda other: (-other.priority, other.key))
+        return [
+            pods
+            for other in crews
+            if other.priority < crew.priority and not other.is_short
+            for pods in map(self._nominees, self._promises.get(other.key, ()))
+            if pods
+        ]
 
     def blockers(self, pod: Pod) -> list[Pod]:
         """The leaving pods that hold what is kept for this one."""

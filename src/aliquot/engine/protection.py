@@ -16,7 +16,7 @@ Loss = tuple[int, int, int]  # the highest priority, the work lost, the number o
 
 class Protection:
     def __init__(self, world: World) -> None:
-        self.unstarted: Mapping[str, object] = {}  # placed in this cycle: their place can simply be taken back
+        self.unstarted: dict[str, Pod] = {}  # placed in this cycle: their place can simply be taken back
         self.unconfirmed: set[str] = set()  # placed, and not yet seen bound; evicting one might only delete it
         self.awaited: set[str] = set()  # those of them that someone would have evicted
         self.doomed: set[str] = set()  # evicted by us, and not yet seen leaving, so their budgets do not know

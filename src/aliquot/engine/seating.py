@@ -66,6 +66,12 @@ def is_sound(world: World, pod: Pod) -> bool:
     )
 
 
+def keeps_its_promises(world: World, node: str | None) -> bool:
+    """Whether all the pods for which room is kept on the node will fit there."""
+    pods = world.ledger.account(node or "").pods.values()
+    return all(is_sound(world, pod) for pod in pods if pod.state in (State.NOMINATED, State.MOVED))
+
+
 def fits_beside(pod: Pod, card: Card, load: Load, others: Load) -> bool:
     """Whether what a pod takes of a card goes with what others take there."""
     size = Load(card.memory_mib, card.cores, card.slots)

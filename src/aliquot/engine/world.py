@@ -45,6 +45,7 @@ class World:
         self.crews: dict[str, Crew] = {}
         self.in_state: list[dict[str, Pod]] = [{} for _ in State]
         self.evictable: dict[str | None, dict[int, dict[str, Pod]]] = {}  # running pods by queue, priority and UID
+        self.displaceable: dict[str | None, dict[int, dict[str, Pod]]] = {}  # likewise, nominated pods
         self._priced_on: frozenset[CardKind] = frozenset()
         self._journal: list[tuple[str, Pod | None]] = []
         self._depth = 0
@@ -117,8 +118,9 @@ class World:
 
     def _index(self, pod: Pod, times: int) -> None:
         shelves = [self.in_state[pod.state]]
-        if pod.state is State.RUNNING and pod.evictable:
-            shelves.append(self.evictable.setdefault(pod.job.queue, {}).setdefault(pod.priority, {}))
+        if pod.evictable and pod.state in (State.RUNNING, State.NOMINATED):
+            by_queue = self.evictable if pod.state is State.RUNNING else self.displaceable
+            shelves.append(by_queue.setdefault(pod.job.queue, {}).setdefault(pod.priority, {}))
         for shelf in shelves:
             if times > 0:
                 shelf[pod.uid] = pod
