@@ -12,6 +12,7 @@ from aliquot.sandbox.children import Child
 from tests.support.cluster import eventually
 from tests.support.objects import container, pod, workload
 from tests.support.planning import command, run
+from tests.support.teams import queue
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="looks for leftover processes in /proc")
 
@@ -60,6 +61,11 @@ def test_the_sandbox_as_a_user_meets_it(programs, tmp_path, start_sandbox):
     tried = subprocess.run(["sh", "-e"], input="\n".join(printed), text=True, env=environment, capture_output=True)
     assert tried.returncode == 0, tried.stderr
     kubectl("wait", "--for=condition=Ready", "pod/chat")
+
+    kubectl("create", "-f", "-", input=json.dumps(queue("ml", 3)))
+    kubectl("wait", "--for=jsonpath={.status.gpu.allocated}=0", "queues/ml")
+    header, row = kubectl("get", "queues").splitlines()
+    assert ("FAIR SHARE" in header, row.split()[:2]) == (True, ["ml", "3"])
 
     brief = container(gpu=4) | {"env": [{"name": "SANDBOX_RUN_SECONDS", "value": "0.5"}]}
     job = workload("Job", "train", pod("", brief, spec={"restartPolicy": "Never"}), parallelism=2, completions=2)

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from fractions import Fraction
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support import naive
@@ -13,6 +13,7 @@ from tests.support.planning import plan
 from tests.support.teams import STARTED, asking, pod_group, queue
 
 SIZE = 16000
+quick = settings(max_examples=settings().max_examples // 2)  # each example is several plans
 _asks = st.sampled_from([{"gpu": 1}] * 3 + [{"gpu": 2}, {"mem": 4000}, {"mem": 8000}, {"mem": 8000}, {"mem": 12000}])
 _jobs = st.fixed_dictionaries(
     {
@@ -102,6 +103,7 @@ def short_gangs(items):
     return [name_of(g) for g in items if g["kind"] == "PodGroup" and 0 < sizes[name_of(g)] < g["spec"]["minMember"]]
 
 
+@quick
 @given(scenes())
 def test_no_limit_is_exceeded_and_a_gang_runs_whole_or_not_at_all(items):
     result = plan(*items)
@@ -114,6 +116,7 @@ def test_no_limit_is_exceeded_and_a_gang_runs_whole_or_not_at_all(items):
     assert faults(carried_out(items, result)) == []
 
 
+@quick
 @given(scenes())
 def test_every_eviction_is_needed_and_has_grounds(items):
     result = plan(*items)
@@ -143,6 +146,7 @@ def test_every_eviction_is_needed_and_has_grounds(items):
         assert faults(after + back) or successors
 
 
+@quick
 @given(scenes())
 def test_carrying_a_plan_out_and_planning_again_evicts_nothing_more(items):
     result = plan(*items)
@@ -151,11 +155,13 @@ def test_carrying_a_plan_out_and_planning_again_evicts_nothing_more(items):
         assert plan(*carried_out(items, result)).evicted == {}
 
 
+@quick
 @given(scenes(), st.randoms())
 def test_the_order_of_objects_changes_nothing(items, chance):
     assert plan(*items).json == plan(*chance.sample(items, len(items))).json
 
 
+@quick
 @given(scenes())
 def test_a_moved_pod_has_somewhere_to_go(items):
     result = plan(*items)

@@ -9,7 +9,8 @@ from rich.text import Text
 
 from aliquot.cli.common import printable
 from aliquot.cluster.plan import Plan, gpu_figures
-from aliquot.cluster.wording import describe_eviction, describe_grants, plural
+from aliquot.cluster.units import plural
+from aliquot.cluster.wording import describe_eviction, describe_grants
 from aliquot.engine.ledger import Account
 from aliquot.model.cards import Card, Load, Mode
 from aliquot.model.nodes import Node

@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from aliquot.cluster.state import ClusterState
-from aliquot.cluster.wording import plural
+from aliquot.cluster.units import plural
 from aliquot.engine.engine import Engine
 from aliquot.manifests import kinds, native, objects
 from aliquot.manifests.inputs import Inputs

@@ -1,5 +1,6 @@
 """On what grounds one job may evict others: consolidation, reclaim and preemption. docs/gangs.md has the rules."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from fractions import Fraction
 
@@ -16,7 +17,7 @@ _MOST_MOVES = 16  # for one waiting pod
 Lots = list[list[Pod]]
 
 
-class Grounds:
+class Grounds(ABC):
     """For one attempt by one job. `remind` is told the times at which a refusal here would end."""
 
     action: Action
@@ -31,13 +32,13 @@ class Grounds:
         self._remind = remind
 
     @property
+    @abstractmethod
     def key(self) -> Hashable:
         """Equal for attempts that have the same candidates."""
-        raise NotImplementedError
 
+    @abstractmethod
     def shelves(self) -> Iterator[dict[str, Pod]]:
         """The pods that might be evicted. Nothing, if the job has no such grounds."""
-        raise NotImplementedError
 
     def admits(self, pod: Pod) -> bool:
         """Whether the pod may go, other victims aside."""

@@ -45,7 +45,6 @@ class Account:
     def __init__(self) -> None:
         self.node: Node | None = None
         self.row = -1
-        self.version = 0
         self.pods: dict[str, Pod] = {}
         self.loads: dict[str, Loads] = {}  # by pod UID
         self._guessing = False  # some pod's cards are not named, so any change may move the guess
@@ -184,7 +183,6 @@ class Ledger:
 
     def _publish(self, name: str, pods: list[Pod]) -> None:
         account = self._accounts[name]
-        account.version += 1
         for pod in pods:
             self._charged(pod.uid, charge_for(pod, account.cards, account.loads[pod.uid]))
         if account.node is not None:

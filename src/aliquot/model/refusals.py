@@ -61,6 +61,7 @@ class Reason(StrEnum):
         return self not in _NOT_CAPACITY
 
 
+# Those about the pod itself, its queue, and a gang that is not all there: everything listed before this one.
 _NOT_CAPACITY = frozenset(list(Reason)[: list(Reason).index(Reason.GANG_DOES_NOT_FIT)])
 
 

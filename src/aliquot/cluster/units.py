@@ -1,0 +1,23 @@
+"""Amounts, as people write them."""
+
+from aliquot.model.cards import MILLION
+from aliquot.model.nodes import CPU, MEMORY
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def cards(millionths: int) -> str:
+    return f"{millionths / MILLION:.6f}".rstrip("0").rstrip(".")
+
+
+def quantity(resource: str, amount: int) -> str:
+    if resource == CPU:
+        return f"{amount / 1000:.3f}".rstrip("0").rstrip(".")
+    if amount and (resource in (MEMORY, "ephemeral-storage") or resource.startswith("hugepages-")):
+        for shift, unit in ((30, "GiB"), (20, "MiB")):
+            if amount % (1 << shift) == 0:
+                return f"{amount >> shift} {unit}"
+        return f"{amount / (1 << 20):.1f} MiB" if amount >> 20 else f"{amount} bytes"
+    return str(amount)
