@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.objects import node, owned_by, with_meta
+from tests.support.objects import node, owned_by, with_meta, workload
 from tests.support.planning import NOW, plan
 from tests.support.teams import asking, budget, filling, kai_queue, many, pod_group, queue, running
 
@@ -233,6 +233,62 @@ def test_consolidate_to_free_a_node():
 )
 def test_pods_that_are_not_moved(team, terms):
     assert not plan(team, *halves(**terms), asking("whole", "q")).evicted
+
+
+@pytest.mark.parametrize(
+    ("kind", "spec", "moved"),
+    [
+        ("Job", {}, True),
+        ("Job", {"backoffLimit": 0}, False),
+        (
+            "Job",
+            {
+                "backoffLimit": 0,
+                "podFailurePolicy": {
+                    "rules": [{"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}]
+                },
+            },
+            True,
+        ),
+        ("Workflow", {}, False),
+    ],
+)
+def test_only_a_pod_that_will_be_recreated_is_moved(kind, spec, moved):
+    cluster = [owned_by(item, kind, "owner") if item["kind"] == "Pod" else item for item in halves()]
+    owner = workload(kind, "owner", asking(""), **spec)
+    assert bool(plan(queue("q", 2), owner, *cluster, asking("whole", "q")).evicted) == moved
+
+
+def test_a_later_jobs_victims_spare_an_earlier_jobs():
+    gang = [running(f"g-{at}", f"n-{card}", mib=8000, group="g", priority=1) for at, card in enumerate((0, 1, 1))]
+    cluster = [TWO, pod_group("g", 3), *gang, running("low", "n-0", mib=8000)]
+    result = plan(*cluster, *many(2, "w", mem=8000, priority=9))
+    assert (sorted(result.evicted), len(result.placed)) == (["g-0", "g-1", "g-2"], 2)
+
+
+def test_a_queue_does_not_preempt_its_way_into_anothers_share():
+    residents = [running(f"b-{at}", f"n-{at}", "b", mib=8000) for at in range(2)]
+    cluster = [TWO, queue("a", 1), queue("b", 1), *residents, asking("wide", "b", gpu=2, priority=10)]
+    assert len(plan(*cluster).evicted) == 2
+    assert not plan(*cluster, asking("a-0", "a")).evicted
+
+
+def test_nobody_is_evicted_to_make_room_for_a_reservation():
+    residents = [running(f"low-{at}", f"n-{at // 2}", "q", mib=8000, priority=50 * (at == 0)) for at in range(4)]
+    gang = [pod_group("g", 3), *many(3, "g", "q", group="g", priority=50)]
+    result = plan(EIGHT, queue("q", 3, limit=3), *residents, *gang, asking("small", "q", mem=8000, priority=50))
+    assert (result.evicted, result.pending["small"]["reason"]) == ({}, "RoomReserved")
+
+
+def test_a_queue_has_no_claim_to_cpu_that_it_has_no_quota_of():
+    cluster = [TWO, queue("a", 1), *filling("n", range(2), "a", "a", cpu=30), asking("p", "b", gpu=0, cpu=20)]
+    assert not plan(*cluster, queue("b")).evicted
+    assert len(plan(*cluster, queue("b", cpu={"quota": 20})).evicted) == 1
+
+
+def test_a_pod_that_is_due_room_is_told_that_the_victims_are_shielded():
+    result = plan(ONE, queue("a", minRuntime="1h"), queue("b", 1), running("old", "n-0", "a"), asking("p", "b"))
+    assert "b holds 0 of its fair share of 1 card, but what other queues hold" in result.why("p")
 
 
 def test_a_daemon_sets_pod_is_no_victim():

@@ -196,6 +196,36 @@ def test_workloads_stand_for_their_pods_and_form_gangs(item, minimum, pods):
     assert [len(plan(cards(count), item).placed) for count in (minimum - 1, minimum, 8)] == [0, minimum, pods]
 
 
+def test_what_a_ray_autoscaler_adds_is_elastic():
+    workers = [replicas(3) | {"groupName": "g"}]
+    ray = namespaced(
+        "ray.io/v1", "RayCluster", "w", **RAY | {"workerGroupSpecs": workers}, enableInTreeAutoscaling=True
+    )
+    assert len(plan(cards(2), ray).placed) == 2
+
+
+def leader_first(leader=TEMPLATE):
+    group = LEADERS | {"leaderTemplate": leader}
+    return namespaced(
+        "leaderworkerset.x-k8s.io/v1", "LeaderWorkerSet", "w", startupPolicy="LeaderReady", leaderWorkerTemplate=group
+    )
+
+
+def test_stages_start_in_order():
+    assert [len(plan(cards(count), leader_first()).placed) for count in (2, 3)] == [1, 3]
+    assert not plan(cards(4), leader_first({"spec": asking("", gpu=8)["spec"]})).placed
+
+
+@pytest.mark.parametrize(("runtime", "evicted"), [("1m", 3), ("1h", 0)])
+def test_a_job_needs_every_stage_that_has_started(runtime, evicted):
+    def member(at):
+        labels = {"leaderworkerset.sigs.k8s.io/name": "w", "leaderworkerset.sigs.k8s.io/worker-index": str(at)}
+        return running(f"w-{at}", f"n-{at}", "q", labels=labels)
+
+    cluster = [cards(3), queue("q", minRuntime=runtime), leader_first(), *map(member, range(3))]
+    assert len(plan(*cluster, asking("p", "q", priority=9)).evicted) == evicted
+
+
 def test_a_master_is_in_the_minimum():
     assert "w-master-0" in plan(cards(2), pytorch(elasticPolicy={"minReplicas": 2})).placed
 

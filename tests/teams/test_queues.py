@@ -92,16 +92,16 @@ def test_a_quota_is_filled_exactly():
 @pytest.mark.parametrize(
     ("queues", "wanted", "why"),
     [
-        ([queue("q", limit=1)], {}, "QueueLimit: q holds 0.5 of its limit of 1 cards; this pod needs 1"),
+        ([queue("q", limit=1)], {}, "QueueLimit: q holds 0.5 of its limit of 1 card; this pod needs 1"),
         (
             [queue("q", limit=1)],
             {"mem": 100, "cores": 60},
-            "QueueLimit: q holds 0.5 of its limit of 1 cards; this pod needs 0.6",
+            "QueueLimit: q holds 0.5 of its limit of 1 card; this pod needs 0.6",
         ),
         (
             [queue("q", parent="top"), queue("top", limit=1)],
             {},
-            "QueueLimit: top holds 0.5 of its limit of 1 cards; this pod needs 1",
+            "QueueLimit: top holds 0.5 of its limit of 1 card; this pod needs 1",
         ),
         (
             [queue("q", cpu={"limit": "1500m"})],
@@ -121,7 +121,7 @@ def test_a_quota_is_filled_exactly():
         (
             [queue("q", models={"A100": {"limit": 1}})],
             {},
-            "QueueModelLimit: q holds 0.5 of its limit of 1 A100 cards; this pod needs 1",
+            "QueueModelLimit: q holds 0.5 of its limit of 1 A100 card; this pod needs 1",
         ),
         (
             [

@@ -18,14 +18,19 @@ _QUEUE_UNITS: dict[str, tuple[Callable[[int], str], str]] = {
     "gpu cores": (str, " percent of compute"),
 }
 
+_SHIELDED = (
+    ", but what other queues hold beyond theirs would not make room, or is shielded by its priority, "
+    "a minimum runtime or a disruption budget"
+)
+
 
 def describe(pod: Pod, refusal: Refusal) -> str:
     if text := _about_pod(refusal) or _about_queue(refusal) or _about_gang(pod, refusal):
         return text
     text = describe_shortfall(pod, refusal)
     if refusal.scope:
-        text += f"; {refusal.scope} holds {cards(refusal.held)} of its fair share of {cards(refusal.bound)} cards"
-        text += ", and cannot reclaim beyond that"
+        text += f"; {refusal.scope} holds {cards(refusal.held)} of its fair share of {cards(refusal.bound)}"
+        text += _noun(refusal.bound) + (refusal.shielded * _SHIELDED or ", and cannot reclaim beyond that")
     return text
 
 
@@ -52,8 +57,13 @@ def describe_eviction(eviction: Eviction) -> str:
         return f"{lead}, to consolidate free room; a place is kept for its successor on {eviction.moves_to}"
     if eviction.action is Action.PREEMPT:
         return f"{lead}, which preempts it with priority {other.priority} against {victim.priority}"
-    figures = f"{eviction.queue} held {cards(eviction.has)} cards against a fair share of {cards(eviction.due)}"
+    due = f"{'quota' if eviction.by_quota else 'fair share'} of {cards(eviction.due)}"
+    figures = f"{eviction.queue} held {cards(eviction.has)}{_noun(eviction.has)} against a {due}"
     return f"{lead}, to reclaim what is due to its queue, {other.job.queue}; {figures}"
+
+
+def _noun(millionths: int) -> str:
+    return " card" if cards(millionths) == "1" else " cards"
 
 
 def _about_pod(refusal: Refusal) -> str | None:
@@ -78,6 +88,7 @@ def _about_queue(refusal: Refusal) -> str | None:
             return f"its queue, {scope}, {subject}"
         case Reason.QUEUE_LIMIT | Reason.QUEUE_MODEL_LIMIT | Reason.QUEUE_QUOTA | Reason.NAMESPACE_QUOTA:
             show, unit = _QUEUE_UNITS.get(subject, (cards, f" {subject} cards"))
+            unit = unit.removesuffix("s") if show(refusal.bound) == "1" else unit
             held, bound, wanted = map(show, (refusal.held, refusal.bound, refusal.wanted))
             who = f"its gang of {refusal.nodes} pods" if refusal.nodes > 1 else "this pod"
             if refusal.reason is Reason.QUEUE_QUOTA:

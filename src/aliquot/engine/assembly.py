@@ -59,7 +59,7 @@ class Assembly:
 
     def _one_more(self, part: Part, allowed: Mask | None) -> bool:
         if part.parts:
-            return any(self._grow(child, allowed) for child in part.parts)
+            return any(self._grow(child, allowed) for child in self._crew.open_parts(part))
         refused: set[Shape] = set()
         for pod in self._crew.waiting(part):
             if pod.shape not in refused and self._seat(pod, allowed):
@@ -71,9 +71,9 @@ class Assembly:
         crew = self._crew
         if not part.parts:
             return self._fill_leaf(part, allowed)
-        lacking = [child for child in part.parts if not crew.stands(child, crew.placed)]
+        lacking = [child for child in crew.open_parts(part) if not crew.stands(child, crew.placed)]
         lacking.sort(key=lambda child: -crew.size(child, crew.placed))
-        wanted = part.min_parts - (len(part.parts) - len(lacking))
+        wanted = part.min_parts - sum(crew.stands(child, crew.placed) for child in part.parts)
         if not self._enough(lacking, wanted, lambda child: self._grow(child, allowed), lambda child: child):
             return False
         while not crew.stands(part, crew.placed):

@@ -28,6 +28,28 @@ def moved_uid(uid: str) -> str:
     return f"{uid}/moved"
 
 
+def lots_of(world: World, victims: list[Pod]) -> list[list[Pod]]:
+    """Victims in the lots in which they can be spared: alone, or with the rest of a gang that has fallen."""
+    lots: dict[str, list[Pod]] = {}
+    for victim in victims:
+        fell = not victim.job.root.is_loose and not world.crews[victim.job_key].running.get(victim.part)
+        lots.setdefault(victim.job_key if fell else victim.uid, []).append(victim)
+    return list(lots.values())
+
+
+def put_back(world: World, victim: Pod) -> None:
+    world.put(structs.replace(victim, state=State.RUNNING))
+    if moved_uid(victim.uid) in world.pods:
+        world.drop(moved_uid(victim.uid))
+
+
+def is_displaced(world: World, victim: Pod) -> bool:
+    """The quick answer for most victims: its cards are promised, and it would overfill them."""
+    account = world.ledger.account(victim.node or "")
+    used = account.soon()[1]
+    return any(not used[at].plus(load).fits(account.cards[at]) for at, load in account.loads[victim.uid].items())
+
+
 class Clearing:
     """Used inside a what-if, where it leaves the victims as LEAVING and the job's pods as NOMINATED."""
 
@@ -90,6 +112,7 @@ class Clearing:
         while cap := quotas.breach(quotas.charges[pod.uid], now=False, counted=True):
             # Victims are preemptible, so they free none of the quota for work that is not.
             hopeless = cap.reason is Reason.QUEUE_QUOTA or cap.of(quotas.charges[pod.uid]) > cap.bound
+            hopeless |= cap.has_reserved  # evicting would only make room for the reservation
             if hopeless or self._grounds.action is Action.CONSOLIDATE or not (victims := self._cheapest_under(cap)):
                 return False
             self._evict(victims, pod)
@@ -121,27 +144,21 @@ class Clearing:
         """Victims were chosen pod by pod, so a later one may have made an earlier one needless."""
         world = self._world
         nominees = [uid for uid in trial.originals() if uid in self._crew.pods and world.pods[uid].node]
-        lots: dict[object, list[Pod]] = {}
-        for victim in self.victims:
-            crew = world.crews[victim.job_key]
-            fell = not victim.job.root.is_loose and not crew.running.get(victim.part)
-            lots.setdefault(victim.job_key if fell else victim.uid, []).append(victim)
+        lots = lots_of(world, self.victims)
         if len(lots) <= 1 and len(nominees) == 1:
             return
         reseats = _MOST_RESEATS
-        for lot in sorted(lots.values(), key=self._protection.loss, reverse=True):
+        for lot in sorted(lots, key=self._protection.loss, reverse=True):
             reseats -= len(nominees)
             self._try_to_spare(lot, nominees, reseat=reseats >= 0)
 
     def _try_to_spare(self, lot: list[Pod], nominees: list[str], *, reseat: bool) -> None:
         world = self._world
-        if not reseat and any(map(self._is_displaced, lot)):
+        if not reseat and any(is_displaced(world, victim) for victim in lot):
             return
         with world.what_if() as trial:
             for victim in lot:
-                world.put(victim)
-                if moved_uid(victim.uid) in world.pods:
-                    world.drop(moved_uid(victim.uid))
+                put_back(world, victim)
             if reseat:
                 spared = self._reseat(lot, nominees)
             else:
@@ -159,9 +176,3 @@ class Clearing:
         ):  # a moved pod's new place may be in the way
             return False
         return Assembly(world, self._topology, self._crew, partial(seat, world, state=State.NOMINATED)).step()
-
-    def _is_displaced(self, victim: Pod) -> bool:
-        """The quick answer for most victims: its cards are promised, and it would overfill them."""
-        account = self._world.ledger.account(victim.node or "")
-        used = account.soon()[1]
-        return any(not used[at].plus(load).fits(account.cards[at]) for at, load in account.loads[victim.uid].items())

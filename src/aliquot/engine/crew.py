@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from aliquot.model.jobs import Job, Part
 from aliquot.model.pods import Pod, State, natural
@@ -107,24 +107,35 @@ class Crew:
         return self._lacking(self.job.root) or self._growth(self.job.root)
 
     def falls_whole(self, removed: Iterable[Pod]) -> bool:
-        return not self.stands(self.job.root, self.running, Counter(pod.part for pod in removed))
+        return not self._survives(self.job.root, Counter(pod.part for pod in removed))
 
     def falling(self, removed: Iterable[Pod]) -> set[str]:
         """The sub-groups whose pods are of no use once these are gone."""
         less = Counter(pod.part for pod in removed)
         fallen, parts = set[str](), [self.job.root]
         for part in parts:
-            if self.stands(part, self.running, less):
+            if self._survives(part, less):
                 parts += part.parts
             elif not part.leaf_names.isdisjoint(less):
                 fallen |= part.leaf_names
         return fallen
 
+    def open_parts(self, part: Part) -> Sequence[Part]:
+        """The parts that may be placed now. A stage waits for the earlier ones that have pods waiting."""
+        if not part.staged:
+            return part.parts
+        unplaced = [at for at, p in enumerate(part.parts) if not self.stands(p, self.placed) and any(self.waiting(p))]
+        return part.parts[: max(unplaced[0] + 1, part.min_parts)] if unplaced else part.parts
+
+    def _survives(self, part: Part, less: Mapping[str, int]) -> bool:
+        started = [child for child in part.parts if part.staged and self.stands(child, self.running)]
+        return all(self.stands(needed, self.running, less) for needed in (part, *started))
+
     def _lacking(self, part: Part) -> list[Pod]:
         if self.stands(part, self.placed):
             return []
         at_hand = self.at_hand()
-        able = [child for child in part.parts if self.stands(child, at_hand)]
+        able = [child for child in self.open_parts(part) if self.stands(child, at_hand)]
         able.sort(key=lambda child: not self.stands(child, self.placed))
         pods = {pod.uid: pod for child in able[: part.min_parts] for pod in self._lacking(child)}
         missing = part.min_pods - self.size(part, self.placed)
@@ -137,7 +148,7 @@ class Crew:
     def _growth(self, part: Part) -> list[Pod]:
         if not part.parts:
             return next(([pod] for pod in self.waiting(part)), [])
-        return next(filter(None, (self._lacking(child) or self._growth(child) for child in part.parts)), [])
+        return next(filter(None, (self._lacking(child) or self._growth(child) for child in self.open_parts(part))), [])
 
     def _leading_terms(self) -> tuple[int, Job]:
         """Pods of one job may disagree. The highest priority speaks for it."""

@@ -88,6 +88,7 @@ class Cycle:
         while tries != most and self._anything_due():
             tries += 1
             self._try(self._world.crews[self.backlog.next_due()])
+        self._freed |= self._spare()
         return self._docket.close()
 
     def _anything_due(self) -> bool:
@@ -97,12 +98,21 @@ class Cycle:
             self._enter(self.touched.pop())
         if self._freed:
             self._wake()
+        if not self.backlog.has_due and self._spare():
+            self._freed = True
+            return self._anything_due()
         if not self.backlog.has_due and self._stirred and self._world.time >= self._next_stir:
             self._stirred = False
             self._next_stir = self._world.time + _STIR_SECONDS * self._options.watching
             self._world.divide()
             self._wake()
         return self.backlog.has_due
+
+    def _spare(self) -> bool:
+        if not self._docket.to_spare:
+            return False
+        with self.reservation.lifted():  # nobody is evicted for the sake of a reservation
+            return self._docket.spare()
 
     def _wake(self) -> None:
         self._freed = False

@@ -4,13 +4,14 @@ from collections.abc import Callable
 
 from msgspec import structs
 
-from aliquot.engine.clearing import moved_uid
+from aliquot.engine.clearing import is_displaced, lots_of, moved_uid, put_back
+from aliquot.engine.crew import rank
 from aliquot.engine.nominations import KEEP_SECONDS, Nominations
 from aliquot.engine.protection import Protection
-from aliquot.engine.seating import is_sound, keeps_its_promises
+from aliquot.engine.seating import is_sound, keeps_its_promises, seat
 from aliquot.engine.world import World
 from aliquot.model.decisions import Clearance, Decisions, Eviction
-from aliquot.model.pods import Placement, Pod
+from aliquot.model.pods import Placement, Pod, State
 
 
 class Docket:
@@ -30,9 +31,12 @@ class Docket:
         self._remind = remind
         self._started = protection.unstarted
         self._decided = Decisions()
+        self._any_evicted = self.to_spare = False
 
     def close(self) -> Decisions:
         decided, self._decided = self._decided, Decisions()
+        decided.clearances = list(map(self._as_it_stands, decided.clearances))
+        self._any_evicted = self.to_spare = False
         decided.placements = list(map(Placement.of, self._started.values()))
         self._started.clear()
         return decided
@@ -50,7 +54,7 @@ class Docket:
     def clear(self, job: str, nominees: list[Pod], evictions: list[Eviction]) -> bool:
         """Whether some victim had only just been placed, so that its room is free at once."""
         expires = self._world.time + KEEP_SECONDS
-        real, moves = [], []
+        real = []
         for eviction in evictions:
             victim = eviction.pod
             self._touched.add(victim.job_key)
@@ -62,46 +66,73 @@ class Docket:
                 continue
             self._protection.doom(victim)
             real.append(structs.replace(eviction, moves_to=move.node) if move else eviction)
-            moves += [move] if move else []
         if nominees:
             self._nominations.promise(job, [pod.uid for pod in nominees], expires, anywhere=not evictions)
             self._remind(expires)
         placements = tuple(map(Placement.of, nominees))
-        self._decided.clearances.append(Clearance(job, placements, tuple(real), tuple(moves), expires))
+        self._decided.clearances.append(Clearance(job, placements, tuple(real), expires=expires))
+        self.to_spare |= self._any_evicted and bool(evictions)
+        self._any_evicted |= bool(real)
         return len(real) < len(evictions)
 
     def overturn(self, displaced: list[Pod]) -> None:
-        """These lost their room to the last clearance. Their victims are spared, or else are evicted for it."""
+        """These lost their room to the last clearance, which takes over their victims: it is in the same queue."""
         self.withdraw(displaced)
         uids = {pod.uid for pod in displaced}
         *earlier, last = self._decided.clearances
-        void = [clearance for clearance in earlier if any(p.pod.uid in uids for p in clearance.nominees)]
-        winners = [placement.pod for placement in last.nominees]
-        lots: dict[str, list[Eviction]] = {}
-        for eviction in (eviction for clearance in void for eviction in clearance.evictions):
-            victim = eviction.pod
-            lots.setdefault(victim.uid if victim.job.root.is_loose else victim.job_key, []).append(eviction)
-        needed = [self._for(e, winners) for lot in lots.values() if not self._spared(lot, winners) for e in lot]
-        moves = [move for eviction in needed if (move := self._nominations.move_of(eviction.pod))]
-        last = structs.replace(last, evictions=(*needed, *last.evictions), moves=(*moves, *last.moves))
-        self._decided.clearances = [*(c for c in earlier if not any(c is other for other in void)), last]
+        kept, inherited = [], list[Eviction]()
+        for clearance in earlier:
+            if uids.isdisjoint(placement.pod.uid for placement in clearance.nominees):
+                kept.append(clearance)
+                continue
+            for eviction in clearance.evictions:
+                winner = next((p for p in last.nominees if p.node == eviction.pod.node), last.nominees[0])
+                inherited.append(structs.replace(eviction, beneficiary=winner.pod))
+        self._decided.clearances = [*kept, structs.replace(last, evictions=(*inherited, *last.evictions))]
+        self.to_spare |= bool(inherited)
 
-    def _spared(self, lot: list[Eviction], winners: list[Pod]) -> bool:
-        world, victims = self._world, [eviction.pod for eviction in lot]
+    def spare(self) -> bool:
+        """A later job's evictions may have made an earlier one's needless. Whether any victim was spared."""
+        self.to_spare = False
+        clearances = self._decided.clearances
+        victims = [e.pod for clearance in clearances for e in clearance.evictions if e.beneficiary is not None]
+        nominees = {placement.pod.uid for clearance in clearances for placement in clearance.nominees}
+        lots = sorted(lots_of(self._world, victims), key=self._protection.loss, reverse=True)
+        spared = {victim.uid for lot in lots if self._spared(lot, nominees) for victim in lot}
+        self._decided.clearances = [
+            structs.replace(clearance, evictions=tuple(e for e in clearance.evictions if e.pod.uid not in spared))
+            for clearance in clearances
+        ]
+        return bool(spared)
+
+    def _spared(self, victims: list[Pod], nominees: set[str]) -> bool:
+        world = self._world
+        nodes = sorted({victim.node or "" for victim in victims})
+        neighbours = [pod for node in nodes for pod in world.ledger.account(node).pods.values()]
+        movable = sorted((pod for pod in neighbours if pod.uid in nominees and pod.state is State.NOMINATED), key=rank)
+        movable = [pod for pod in movable if not pod.job.root.has_topology and world.soon.best(pod.shape)]
+        if not movable and any(is_displaced(world, victim) for victim in victims):
+            return False
         with world.what_if() as trial:
             for victim in victims:
-                world.put(victim)
-                if moved_uid(victim.uid) in world.pods:
-                    world.drop(moved_uid(victim.uid))
-            within_limits = all(is_sound(world, pod) for pod in (*victims, *winners))
-            if not (within_limits and all(keeps_its_promises(world, victim.node) for victim in victims)):
+                put_back(world, victim)
+            for pod in movable:
+                if not is_sound(world, pod):
+                    world.put(pod.unplaced())
+                    if not seat(world, pod.unplaced(), None, State.NOMINATED):
+                        return False
+            if any(map(self._crowds_a_limit, victims)) or not all(keeps_its_promises(world, node) for node in nodes):
                 return False
             for victim in victims:
                 self._protection.undoom(victim)
                 self._touched.add(victim.job_key)
             return trial.keep()
 
-    @staticmethod
-    def _for(eviction: Eviction, winners: list[Pod]) -> Eviction:
-        winner = next((pod for pod in winners if pod.node == eviction.pod.node), winners[0])
-        return structs.replace(eviction, beneficiary=winner)  # it is in the same queue, so the grounds are the same
+    def _crowds_a_limit(self, victim: Pod) -> bool:
+        return self._world.quotas.breach(self._world.quotas.charges[victim.uid], now=False, counted=True) is not None
+
+    def _as_it_stands(self, clearance: Clearance) -> Clearance:
+        pods = (self._world.pods[placement.pod.uid] for placement in clearance.nominees)
+        nominees = tuple(Placement.of(pod) for pod in pods if pod.state is State.NOMINATED)
+        moves = tuple(filter(None, (self._nominations.move_of(e.pod) for e in clearance.evictions)))
+        return structs.replace(clearance, nominees=nominees, moves=moves)

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 
 from msgspec import structs
 
-from aliquot.engine.clearing import moved_uid
+from aliquot.engine.clearing import put_back
 from aliquot.engine.cycle import Cycle
 from aliquot.engine.mix import Mix
 from aliquot.engine.waiting import Explainer, Why
@@ -23,7 +23,9 @@ class Engine:
     def __init__(self, options: Options) -> None:
         self._world = world = World(options.policy)
         self._cycle = cycle = Cycle(world, options)
-        self._explainer = Explainer(world, cycle.topology, cycle.nominations, cycle.reservation)
+        self._explainer = Explainer(
+            world, cycle.topology, cycle.nominations, cycle.reservation, evictions=options.evictions
+        )
         self._mix = Mix()
         self._stuck: set[str] = set()
         self.ledger = world.ledger
@@ -138,10 +140,8 @@ class Engine:
             victim = self.pods.get(eviction.pod.uid)
             if victim is not None and victim.uid in cycle.protection.doomed and victim.uid not in evicted:
                 cycle.protection.undoom(victim)
-                world.put(structs.replace(victim, state=State.RUNNING))
+                put_back(world, victim)
                 cycle.touched.add(victim.job_key)
-                if moved_uid(victim.uid) in self.pods:
-                    world.drop(moved_uid(victim.uid))
         if refused is not None and refused in self.pods:
             cycle.protection.refused_until[refused] = now + _REFUSED_VICTIM_SECONDS
             cycle.remind(now + _REFUSED_VICTIM_SECONDS)

@@ -98,8 +98,11 @@ class Evicting:
             side: world.quotas.held(side)[Resource.GPU] + world.demand(pods)[Resource.GPU]
             for side, pods in sides.items()
         }
-        return [
-            structs.replace(eviction, queue=side, has=held[side], due=world.quotas.shares[side][Resource.GPU])
-            for eviction in evictions
-            for side in [grounds.side_of(eviction.pod.job.queue or "")]
-        ]
+        written = []
+        for eviction in evictions:
+            side = grounds.side_of(eviction.pod.job.queue or "")
+            share, quota = world.quotas.shares[side][Resource.GPU], world.quotas.quota(side)[Resource.GPU]
+            by_quota = quota is not None and quota < held[side] <= share
+            due = quota or 0 if by_quota else share
+            written.append(structs.replace(eviction, queue=side, has=held[side], due=due, by_quota=by_quota))
+        return written

@@ -49,8 +49,12 @@ class Grounds(ABC):
         return all(self.admits(pod) for lot in lots for pod in lot) and self._have_run_enough(lots)
 
     def holds_after(self, victims: list[Pod]) -> bool:
-        """The last word, with the job seated and the victims marked as leaving."""
-        return True
+        """The last word, with the job seated and the victims marked as leaving.
+
+        A queue may not evict its way to more than its share while another lacks its own, which would reclaim it.
+        """
+        freed = self._world.demand(victims)[Resource.GPU] * (self.action is Action.PREEMPT)
+        return not (self._demand[Resource.GPU] > freed and self._quotas.overreaches(self._queue))
 
     def _min_runtime(self, victim: Pod) -> float:
         return self._inherited(self._tree.path(victim.job.queue), lambda queue: queue.preempt_min_runtime)
@@ -131,7 +135,11 @@ class Reclaim(Grounds):
         self._path = self._tree.path(self._queue)
         after = {name: plus(quotas.held(name), demand) for name in self._path}
         self._within_quota = frozenset(name for name in self._path if within(after[name], quotas.quota(name)))
-        self.entitled = bool(self._path) and within(after[self._path[0]], self._fair_share(self._path[0]))
+        self.entitled = False
+        if self._path:
+            leaf = self._tree.queues[self._path[0]]
+            has_claim = any(wanted and terms.is_set for wanted, terms in zip(demand, leaf.allowances, strict=True))
+            self.entitled = has_claim and within(after[leaf.name], self._fair_share(leaf.name))
 
     @property
     def key(self) -> Hashable:

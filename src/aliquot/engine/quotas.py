@@ -37,6 +37,11 @@ class Cap(NamedTuple):
         coming = by_state[State.NOMINATED] + by_state[State.MOVED]
         return by_state[State.RUNNING] + by_state[State.RESERVED] + max(coming, now * by_state[State.LEAVING])
 
+    @property
+    def has_reserved(self) -> bool:
+        """Whether a waiting gang has set some of it aside."""
+        return bool(self.tally.figures[State.RESERVED][self.figure])
+
     def refusal(self, wanted: int, *, now: bool) -> Refusal:
         subject = self.model or _FIGURE_NAMES[self.figure]
         return Refusal(self.reason, subject, wanted, scope=self.scope, held=self.used(now=now), bound=self.bound)
@@ -95,6 +100,16 @@ class Quotas:
 
     def quota(self, queue: str) -> tuple[int | None, ...]:
         return tuple(allowance.quota for allowance in self.tree.queues[queue].allowances)
+
+    def overreaches(self, leaf: str | None) -> bool:
+        """Whether the queue, at some level, has more GPU than it is due while a sibling has less than its share."""
+        for name in self.tree.path(leaf):
+            due = self.due(name)[Resource.GPU]
+            siblings = self.tree.children[self.tree.queues[name].parent]
+            wronged = (self.tallies[other].held(Resource.GPU) < self.shares[other][Resource.GPU] for other in siblings)
+            if due is not None and self.tallies[name].held(Resource.GPU) > due and any(wronged):
+                return True
+        return False
 
     def divide(self, supply: Amounts) -> bool:
         """Work out the fair shares. Whether they changed."""

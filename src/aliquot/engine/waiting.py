@@ -9,6 +9,7 @@ from aliquot.engine.assembly import Assembly
 from aliquot.engine.columns import Mask
 from aliquot.engine.crew import Crew
 from aliquot.engine.nominations import Nominations
+from aliquot.engine.quotas import within
 from aliquot.engine.reservation import Reservation
 from aliquot.engine.seating import open_to, put_best, seat
 from aliquot.engine.shortfall import shortfall
@@ -41,7 +42,10 @@ def need_of(world: World, pod: Pod) -> Hashable:
 
 
 class Explainer:
-    def __init__(self, world: World, topology: Topology, nominations: Nominations, reservation: Reservation) -> None:
+    def __init__(
+        self, world: World, topology: Topology, nominations: Nominations, reservation: Reservation, *, evictions: bool
+    ) -> None:
+        self._evictions = evictions
         self._world = world
         self._topology = topology
         self._nominations = nominations
@@ -132,13 +136,17 @@ class Explainer:
         return Refusal(reason, level, len(pods), seated, scope=job.name, cause=cause), member
 
     def _with_share(self, refusal: Refusal, crew: Crew) -> Refusal:
-        """Where the queue's fair share is what keeps the pod from reclaiming, say so."""
+        """Say why the pod does not reclaim, where one might expect it to."""
         queue, quotas = crew.job.queue, self._world.quotas
         if queue is None or refusal.scope or not refusal.eviction_could_help or len(quotas.tallies) < 2:
             return refusal
         held, share = quotas.held(queue)[Resource.GPU], quotas.shares[queue][Resource.GPU]
         over = held + self._world.demand(crew.next_pods())[Resource.GPU] > share
-        return structs.replace(refusal, scope=queue, held=held, bound=share) if over else refusal
+        rivals = (name for name in quotas.tallies if name not in quotas.tree.path(queue))
+        shielded = self._evictions and not over and any(not within(quotas.held(q), quotas.due(q)) for q in rivals)
+        if over or shielded:
+            return structs.replace(refusal, scope=queue, held=held, bound=share, shielded=shielded)
+        return refusal
 
 
 def _parts(part: Part) -> Iterator[Part]:

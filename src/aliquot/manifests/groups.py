@@ -35,6 +35,7 @@ class Source(Struct, frozen=True):
     preemptibility: str = ""
     delay: float | None = None
     grace: float | None = None
+    survives_eviction: bool = True  # it would replace an evicted pod, and not fail
     problem: str = ""
 
 

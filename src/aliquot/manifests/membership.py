@@ -23,6 +23,7 @@ _DEFAULT_QUEUES = ("default", "default-queue")
 _FIRM_PRIORITY = 100
 _KIND_CLASSES = {"Deployment": "inference", "Notebook": "build"}  # KAI's; any other kind's is `train`
 _SERVICES = ("ReplicaSet", "StatefulSet", "DaemonSet", "Deployment", "Node")
+_RECREATING = ("ReplicaSet", "Deployment", "StatefulSet", "ReplicationController", "Job")
 _PINNED = ("DaemonSet", "Node")  # their pods would only come back to the same node
 _MOST_OWNERS = 8
 _NOTE_PREFIXES = ("kai.scheduler/", "pod-group-name", "scheduling.", "volcano.sh/")
@@ -111,12 +112,16 @@ class _Reading:
             blocked=pod.blocked or problem,
             owner=f"{pod.namespace}/{owner.kind}/{owner.name}" if owner else "",
             evictable=preemptible and not pinned and (hints.ours or queue is None),
-            movable=pod.movable and hints.ours and owner is not None,
+            movable=pod.movable and hints.ours and self._would_be_recreated(),
             endless=owner is not None and owner.kind in _SERVICES,
         )
 
     def _find(self, kind: Kind, name: str) -> Any:
         return self._look(kind, self._pod.namespace, name)
+
+    def _would_be_recreated(self) -> bool:
+        owner = self._chain[0] if self._chain and self._hints.owner else None
+        return owner is not None and owner.kind_name in _RECREATING and (owner.source or Source()).survives_eviction
 
     def _owners(self) -> list[_Link]:
         chain: list[_Link] = []

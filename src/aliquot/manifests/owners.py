@@ -42,6 +42,8 @@ def read_owner(kind: kinds.Kind, source: objects.Object) -> Source:
     if required or preferred:
         constraint = Constraint(notes.get("kai.scheduler/topology", ""), required, preferred)
         plain = structs.replace(plain, constraints={"": constraint})
+    if isinstance(source, wire.Job):
+        return structs.replace(plain, survives_eviction=_survives_eviction(source))
     if isinstance(source, wire.KubeflowJob):
         policy = source.spec.run_policy.scheduling_policy
         return structs.replace(plain, queue=policy.queue, priority_class=policy.priority_class)
@@ -68,6 +70,15 @@ def is_leader(labels: Mapping[str, str]) -> bool:
     )
 
 
+def _survives_eviction(job: wire.Job) -> bool:
+    """An eviction counts as a failure of the Job, unless a rule says otherwise."""
+    for rule in job.spec.pod_failure_policy.rules:
+        if rule.action != "Count" and any(condition.type == "DisruptionTarget" for condition in rule.on_pod_conditions):
+            return rule.action == "Ignore"
+    per_index = job.spec.backoff_limit_per_index
+    return job.status.failed < job.spec.backoff_limit if per_index is None else per_index > 0
+
+
 def _gang(kind: kinds.Kind, source: objects.Object) -> Part | None:
     notes = source.metadata.annotations
     asked = natural_number(_MIN_MEMBER, notes[_MIN_MEMBER]) if _MIN_MEMBER in notes else None
@@ -77,15 +88,18 @@ def _gang(kind: kinds.Kind, source: objects.Object) -> Part | None:
         case wire.KubeflowJob():
             return _kubeflow_gang(kind, source.spec)
         case wire.Ray():
-            groups = [g for g in _ray_cluster(source).worker_group_specs if not g.suspend]
-            sizes = {g.group_name: (g.min_replicas or g.replicas) * max(g.num_of_hosts, 1) for g in groups}
+            cluster = _ray_cluster(source)
+            # What an autoscaler adds is elastic, or one worker that does not fit would break the whole gang.
+            fixed = not cluster.enable_in_tree_autoscaling
+            groups = [g for g in cluster.worker_group_specs if not g.suspend]
+            sizes = {g.group_name: (g.min_replicas or g.replicas * fixed) * max(g.num_of_hosts, 1) for g in groups}
             return _all_of("", [Part(name, size) for name, size in ({_RAY_HEAD: 1} | sizes).items()])
         case wire.JobSet():
             return _job_set_gang(source.spec, asked)
         case wire.LeaderWorkerSet():
             size = source.spec.leader_worker_template.size
             if source.spec.startup_policy == "LeaderReady" and size > 1:  # its workers come only once it runs
-                return Part("", 0, 1, (Part("leader", 1), Part("worker", size - 1)))
+                return Part("", 0, 1, (Part("leader", 1), Part("worker", size - 1)), staged=True)
             return Part(min_pods=size)
     return None
 
@@ -106,14 +120,14 @@ def _kubeflow_gang(kind: kinds.Kind, spec: wire.KubeflowSpec) -> Part:
 def _job_set_gang(spec: wire.JobSetSpec, asked: int | None) -> Part:
     if sum(job.replicas for job in spec.replicated_jobs) > MAX_REPLICAS:
         raise Malformed(f"it has more than the limit of {MAX_REPLICAS} jobs")
-    jobs = [job for job in spec.replicated_jobs if job.replicas > 0]
+    jobs = sorted((job for job in spec.replicated_jobs if job.replicas > 0), key=lambda job: bool(job.depends_on))
     parts = [
         _all_of(job.name, [Part(f"{job.name}/{at}", _at_once(job.template.spec, 0)) for at in range(job.replicas)])
         for job in jobs
     ]
-    if asked is None:
-        asked = 1 if spec.startup_policy.startup_policy_order == "InOrder" else sum(not job.depends_on for job in jobs)
-    return Part("", 0, min(asked, len(parts)), tuple(parts))
+    first = 1 if spec.startup_policy.startup_policy_order == "InOrder" else sum(not job.depends_on for job in jobs)
+    staged = asked is None and first < len(parts)
+    return Part("", 0, min(first if asked is None else asked, len(parts)), tuple(parts), staged=staged)
 
 
 def _all_of(name: str, parts: list[Part]) -> Part:

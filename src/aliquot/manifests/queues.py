@@ -57,6 +57,7 @@ def _ours(blank: Queue, spec: team_objects.QueueSpec) -> Queue:
                 quota or 0 if name == "gpu" else quota,  # CPU and memory bind only when set
                 scaled(f"{name}.limit", written.limit, unit),
                 MILLION if weight is None else weight,
+                is_set=name == "gpu" or quota is not None,
             )
         )
     limits = ((model, scaled(f"models.{model}.limit", terms.limit, MILLION)) for model, terms in spec.models.items())

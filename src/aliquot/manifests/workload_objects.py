@@ -16,6 +16,7 @@ class Replicas(Wire):
 
 class Status(Wire):
     succeeded: int = 0
+    failed: int = 0
     conditions: list[Condition] = []
     job_status: str = ""
 
@@ -34,7 +35,19 @@ class Replicated(Workload):
     spec: ReplicatedSpec = field(default_factory=ReplicatedSpec)
 
 
+class FailureRule(Wire):
+    action: str = ""
+    on_pod_conditions: list[Condition] = []
+
+
+class FailurePolicy(Wire):
+    rules: list[FailureRule] = []
+
+
 class JobSpec(Wire):
+    backoff_limit: int = 6
+    backoff_limit_per_index: int | None = None
+    pod_failure_policy: FailurePolicy = field(default_factory=FailurePolicy)
     template: Template = field(default_factory=Template)
     parallelism: int = 1
     completions: int | None = None
@@ -90,6 +103,7 @@ class RayWorkers(Replicas):
 
 
 class RayClusterSpec(Wire):
+    enable_in_tree_autoscaling: bool = False
     head_group_spec: Replicas | None = None
     worker_group_specs: list[RayWorkers] = []
     suspend: bool = False

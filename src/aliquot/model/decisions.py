@@ -21,6 +21,7 @@ class Eviction(Struct, frozen=True):
     queue: str = ""  # for a reclaim: the queue that held more than its due, with GPU figures in the next two
     has: int = 0  # for a broken gang: its pods, and how many it needs
     due: int = 0
+    by_quota: bool = False  # `due` is its quota, not its fair share
     moves_to: str = ""
 
 

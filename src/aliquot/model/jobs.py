@@ -19,6 +19,7 @@ class Part(Struct, frozen=True, cache_hash=True):
     parts: tuple["Part", ...] = ()
     required: Level = ()  # all its pods are in one such domain
     preferred: tuple[Level, ...] = ()  # narrowest first
+    staged: bool = False  # its parts start in order, and it needs each one that has started
 
     def leaves(self) -> Iterator["Part"]:
         if not self.parts:
@@ -29,6 +30,10 @@ class Part(Struct, frozen=True, cache_hash=True):
     @property
     def leaf_names(self) -> frozenset[str]:
         return _leaf_names(self)
+
+    @property
+    def has_topology(self) -> bool:
+        return bool(self.required or self.preferred) or any(part.has_topology for part in self.parts)
 
     @property
     def is_loose(self) -> bool:

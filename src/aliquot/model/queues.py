@@ -26,13 +26,14 @@ class Allowance(Struct, frozen=True):
     quota: int | None = None
     limit: int | None = None
     weight: int = MILLION  # in millionths
+    is_set: bool = True  # False for CPU or memory that the queue has no quota of, and so no claim to
 
 
 class Queue(Struct, frozen=True):
     name: str
     parent: str | None = None
     priority: int = 100
-    allowances: tuple[Allowance, ...] = (Allowance(quota=0), Allowance(), Allowance())  # by Resource
+    allowances: tuple[Allowance, ...] = (Allowance(quota=0), *[Allowance(is_set=False)] * 2)  # by Resource
     model_limits: tuple[tuple[str, int], ...] = ()
     preempt_min_runtime: float | None = None  # seconds; None inherits
     reclaim_min_runtime: float | None = None

@@ -82,4 +82,5 @@ class Refusal(Struct, frozen=True):
     scope: str = ""  # the queue, namespace or job in question, which holds `held` of its `bound`
     held: int = 0
     bound: int = 0
+    shielded: bool = False  # the queue is within its share and another beyond, yet nothing could be reclaimed
     cause: "Refusal | None" = None  # for a gang: what stopped the first pod that did not fit
