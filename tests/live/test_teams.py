@@ -155,6 +155,18 @@ def test_a_stream_of_small_pods_does_not_starve_a_gang(teams, start_scheduler):
     eventually(lambda: sorted(teams.bound()) == ["g-0", "g-1", "g-2", "g-3"])
 
 
+def test_a_preemptor_starts_though_a_gang_has_reserved_its_room(teams, start_scheduler):
+    teams.create(node("n", 16000, 16000), queue("q", 2), pod_group("g", 2, queue="q"), *many(2, "g", group="g"))
+    teams.start(running("old-0", "n-0", "q"), running("old-1", "n-1", "q"))
+    start_scheduler(teams)
+    teams.condition("g-0", "GangDoesNotFit")
+    teams.create(asking("p", "q", spec=URGENT))
+    (victim,) = eventually(lambda: leaving(teams))
+    teams.delete_pod(victim)
+    teams.grants("p")
+    assert leaving(teams) == []
+
+
 def test_queue_status_reasons_and_usage(teams, start_scheduler):
     teams.create(
         node("n", 16000, 16000), queue("q", 0.5, limit=1.5), queue("orphan", parent="gone"), *many(2, "p", "q")

@@ -259,6 +259,16 @@ def test_only_a_pod_that_will_be_recreated_is_moved(kind, spec, moved):
     assert bool(plan(queue("q", 2), owner, *cluster, asking("whole", "q")).evicted) == moved
 
 
+def test_three_jobs_do_not_pass_one_place_around_for_ever():
+    # Each has grounds against the next: small by its quota, large by priority, and other by its fair share.
+    leaving = with_meta(running("leaving", "n-0"), deletionTimestamp=NOW.isoformat())
+    held = [running("a-0", "n-1", "a", mib=8000, priority=100), running("b-0", "n-2", "b", priority=100)]
+    filler = running("outside", "n-1", mib=8000)
+    waiting = [asking("small", "a", mem=8000), asking("large", "a", priority=50), asking("other", "b")]
+    result = plan(node("n", *[16000] * 3), queue("a", 1, weight=0), queue("b", 1), leaving, *held, filler, *waiting)
+    assert [name for name, entry in result.pending.items() if entry["reason"] == "WaitingForRoom"] == ["small"]
+
+
 def test_a_later_jobs_victims_spare_an_earlier_jobs():
     gang = [running(f"g-{at}", f"n-{card}", mib=8000, group="g", priority=1) for at, card in enumerate((0, 1, 1))]
     cluster = [TWO, pod_group("g", 3), *gang, running("low", "n-0", mib=8000)]

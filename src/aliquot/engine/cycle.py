@@ -12,6 +12,7 @@ from aliquot.engine.backlog import Backlog, Entry
 from aliquot.engine.crew import Crew
 from aliquot.engine.docket import Docket
 from aliquot.engine.evicting import Evicting
+from aliquot.engine.grounds import Reclaim
 from aliquot.engine.nominations import Nominations
 from aliquot.engine.protection import Protection
 from aliquot.engine.reservation import Reservation
@@ -121,7 +122,8 @@ class Cycle:
 
     def _review(self) -> None:
         self._to_review = False
-        review = self.nominations.review()
+        with self.reservation.lifted():  # what is promised comes before what is merely reserved
+            review = self.nominations.review()
         self._docket.start(review.started)
         self.overdue += review.overdue
         self._withdrawn(review.withdrawn)
@@ -224,10 +226,19 @@ class Cycle:
         return bool(pods)
 
     def _make_room(self, crew: Crew, demand: Amounts) -> bool:
-        """Room that is only promised to pods of lower priority is taken before any pod that runs."""
-        world, lots = self._world, self.nominations.outranked_by(crew)
-        if not lots:
-            return self._evict_for(crew, demand)
+        """Room that is only promised, to pods that the job could evict, is taken before any pod that runs."""
+        lower = self.nominations.outranked_by(crew)
+        gain = demand[Resource.GPU] - self._world.demand([pod for lot in lower for pod in lot])[Resource.GPU]
+        if lower and gain > 0 and self._world.quotas.overreaches(crew.job.queue, gain):
+            lower = []
+        reclaim = Reclaim(self._world, crew, demand, self.remind) if self._world.in_state[State.NOMINATED] else None
+        borrowed = reclaim.among(self.nominations.freely_promised(reclaim.rivals_over())) if reclaim else []
+        if borrowed and self._displace(crew, demand, lower + borrowed):
+            return True
+        return self._displace(crew, demand, lower) if lower else self._evict_for(crew, demand)
+
+    def _displace(self, crew: Crew, demand: Amounts, lots: list[list[Pod]]) -> bool:
+        world = self._world
         with world.what_if() as trial:
             for pod in (pod for lot in lots for pod in lot):
                 world.put(pod.unplaced())
@@ -237,7 +248,7 @@ class Cycle:
             if not made:
                 return False
             displaced = [pod for lot in lots if not self._give_back(lot) for pod in lot]
-            self.nominations.forget(displaced)
+            self.nominations.displace(displaced)
             self._docket.overturn(displaced)
             self._to_review = True
             self._freed |= bool(displaced)
@@ -247,7 +258,9 @@ class Cycle:
         with self._world.what_if() as trial:
             for pod in lot:
                 self._world.put(pod)
-            return all(keeps_its_promises(self._world, pod.node) for pod in lot) and trial.keep()
+            crew = self._world.crews[lot[0].job_key]
+            whole = crew.stands(crew.job.root, crew.placed)
+            return whole and all(keeps_its_promises(self._world, pod.node) for pod in lot) and trial.keep()
 
     def _evict_for(self, crew: Crew, demand: Amounts) -> bool:
         if not self._may_evict(crew, crew.job.evicts_from):

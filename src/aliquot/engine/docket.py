@@ -76,7 +76,7 @@ class Docket:
         return len(real) < len(evictions)
 
     def overturn(self, displaced: list[Pod]) -> None:
-        """These lost their room to the last clearance, which takes over their victims: it is in the same queue."""
+        """These lost their room to the last clearance. If they had victims it is in their queue, and takes them on."""
         self.withdraw(displaced)
         uids = {pod.uid for pod in displaced}
         *earlier, last = self._decided.clearances

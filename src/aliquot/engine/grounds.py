@@ -10,7 +10,7 @@ from aliquot.engine.quotas import plus, within
 from aliquot.engine.world import World
 from aliquot.model.decisions import Action
 from aliquot.model.pods import Pod, State
-from aliquot.model.queues import Amounts, Queue, Resource
+from aliquot.model.queues import NOTHING, Amounts, Queue, Resource
 
 _MOST_MOVES = 16  # for one waiting pod
 
@@ -146,9 +146,18 @@ class Reclaim(Grounds):
         return self.action, self._queue, self._within_quota
 
     def shelves(self) -> Iterator[dict[str, Pod]]:
-        for queue, by_priority in self._world.evictable.items():
-            if self.entitled and queue is not None and self._is_rival(queue) and self._is_over(queue, {}):
-                yield from filter(None, by_priority.values())
+        for queue in self.rivals_over():
+            yield from filter(None, self._world.evictable.get(queue, {}).values())
+
+    def rivals_over(self) -> list[str]:
+        """The queues that the job may reclaim from."""
+        queues = self._world.evictable.keys() | self._world.displaceable.keys() if self.entitled else ()
+        return sorted(queue for queue in queues if queue and self._is_rival(queue) and self._is_over(queue, {}))
+
+    def among(self, nominees: Lots) -> Lots:
+        """Those that could be reclaimed if they ran, taken from the end."""
+        taken: dict[str, Amounts] = {}
+        return [lot for lot in reversed(nominees) if not self._min_runtime(lot[0]) and self._take(lot, taken)][::-1]
 
     def admits(self, pod: Pod) -> bool:
         return super().admits(pod) and self._is_rival(pod.job.queue)
@@ -158,11 +167,15 @@ class Reclaim(Grounds):
             return False
         taken: dict[str, Amounts] = {}
         # Each lot must find its side still above what it is due. Smallest first gives that its best chance.
-        for amounts, queue in sorted((self._world.demand(lot), lot[0].job.queue or "") for lot in lots):
-            if not self._is_over(queue, taken):
-                return False
-            side = self.side_of(queue)
-            taken[side] = plus(amounts, taken[side]) if side in taken else amounts
+        ordered = sorted(lots, key=lambda lot: (self._world.demand(lot), lot[0].job.queue))
+        return all(self._take(lot, taken) for lot in ordered)
+
+    def _take(self, lot: list[Pod], taken: dict[str, Amounts]) -> bool:
+        queue = lot[0].job.queue or ""
+        if not self._is_over(queue, taken):
+            return False
+        side = self.side_of(queue)
+        taken[side] = plus(self._world.demand(lot), taken.get(side, NOTHING))
         return True
 
     def holds_after(self, victims: list[Pod]) -> bool:

@@ -1,5 +1,7 @@
 """Room that is kept for pods until those in their way have left, and for the successors of moved pods."""
 
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from msgspec import structs
@@ -11,6 +13,7 @@ from aliquot.engine.world import World
 from aliquot.model.pods import Move, Pod, Shape, State
 
 KEEP_SECONDS = 300.0
+_MOST_DISPLACEMENTS = 3  # of one job, so that a ring of jobs cannot pass one place around for ever
 
 
 @dataclass(slots=True)
@@ -35,6 +38,7 @@ class Nominations:
     def __init__(self, world: World) -> None:
         self._world = world
         self._promises: dict[str, list[_Promise]] = {}  # by job, oldest first
+        self._displacements: Counter[str] = Counter()  # by job
         self._moves: dict[str, float] = {}  # when each placeholder expires, by UID
 
     def promise(self, job: str, uids: list[str], expires: float, *, anywhere: bool = False) -> None:
@@ -73,6 +77,11 @@ class Nominations:
     def awaits(self, owner: str) -> bool:
         return any(pod.owner == owner for pod in self._world.in_state[State.MOVED].values())
 
+    def displace(self, pods: list[Pod]) -> None:
+        self.forget(pods)
+        self._displacements = Counter({job: n for job, n in self._displacements.items() if job in self._world.crews})
+        self._displacements.update({pod.job_key for pod in pods})
+
     def forget(self, pods: list[Pod]) -> None:
         """These have lost their room in some other way, and may be promised room anew."""
         uids = {pod.uid for pod in pods}
@@ -88,17 +97,22 @@ class Nominations:
         if not crew.job.may_preempt:
             return []
         shelves = self._world.displaceable.get(crew.job.queue, {})
-        jobs = {
-            pod.job_key for priority, shelf in shelves.items() if priority < crew.priority for pod in shelf.values()
-        }
-        crews = sorted(map(self._world.crews.__getitem__, jobs), key=lambda other: (-other.priority, other.key))
-        return [
-            pods
-            for other in crews
-            if other.priority < crew.priority and not other.is_short
-            for pods in map(self._nominees, self._promises.get(other.key, ()))
-            if pods
-        ]
+        lower = [shelf for priority, shelf in shelves.items() if priority < crew.priority]
+        lots = (pods for _, pods in self._promised_to(lower))
+        return [pods for pods in lots if self._world.crews[pods[0].job_key].priority < crew.priority]
+
+    def freely_promised(self, queues: list[str]) -> list[list[Pod]]:
+        """Likewise, the nominees in these queues for which nobody was evicted."""
+        shelves = [shelf for queue in queues for shelf in self._world.displaceable.get(queue, {}).values()]
+        return [pods for promise, pods in self._promised_to(shelves) if promise.anywhere]
+
+    def _promised_to(self, shelves: list[dict[str, Pod]]) -> Iterator[tuple[_Promise, list[Pod]]]:
+        crews = map(self._world.crews.__getitem__, {pod.job_key for shelf in shelves for pod in shelf.values()})
+        for crew in sorted(crews, key=lambda crew: (-crew.priority, crew.key)):
+            safe = crew.is_short or self._displacements[crew.key] >= _MOST_DISPLACEMENTS
+            for promise in () if safe else self._promises.get(crew.key, ()):
+                if pods := self._nominees(promise):
+                    yield promise, pods
 
     def blockers(self, pod: Pod) -> list[Pod]:
         """The leaving pods that hold what is kept for this one."""

@@ -101,13 +101,13 @@ class Quotas:
     def quota(self, queue: str) -> tuple[int | None, ...]:
         return tuple(allowance.quota for allowance in self.tree.queues[queue].allowances)
 
-    def overreaches(self, leaf: str | None) -> bool:
-        """Whether the queue, at some level, has more GPU than it is due while a sibling has less than its share."""
+    def overreaches(self, leaf: str | None, more: int = 0) -> bool:
+        """Whether the queue, with `more` GPU, has at some level more than its due while a sibling lacks its share."""
         for name in self.tree.path(leaf):
             due = self.due(name)[Resource.GPU]
             siblings = self.tree.children[self.tree.queues[name].parent]
             wronged = (self.tallies[other].held(Resource.GPU) < self.shares[other][Resource.GPU] for other in siblings)
-            if due is not None and self.tallies[name].held(Resource.GPU) > due and any(wronged):
+            if due is not None and self.tallies[name].held(Resource.GPU) + more > due and any(wronged):
                 return True
         return False
 

@@ -69,7 +69,7 @@ class Reservation:
             return
         with self.lifted(), world.what_if() as trial:
             # A service never ends, so waiting for its room would only keep other room idle.
-            drainer = Drainer(world, ends=lambda pod: pod.state is State.RUNNING and not pod.endless)
+            drainer = Drainer(world, ends=lambda pod: pod.state is not State.MOVED and not pod.endless)
             if not Assembly(world, self._topology, crew, drainer, makes_room=True).step():
                 return
             seated = [world.pods[uid] for uid in trial.originals() if world.pods[uid].state is State.RESERVED]
