@@ -269,6 +269,13 @@ def test_three_jobs_do_not_pass_one_place_around_for_ever():
     assert [name for name, entry in result.pending.items() if entry["reason"] == "WaitingForRoom"] == ["small"]
 
 
+def test_two_queues_do_not_reclaim_from_each_other_by_turns():
+    # Without its victim, b would ask for so little that rounding would give it a share, and grounds to hit back.
+    residents = [running("a-old", "n-0", "a", owned=True), running("b-old", "n-1", "b", mib=4000, owned=True)]
+    waiting = [asking("a-new", "a"), asking("b-new", "b", mem=8000)]
+    assert plan(TWO, queue("a", 1), queue("b"), *residents, *waiting).evicted == {"b-old": "reclaim"}
+
+
 def test_a_later_jobs_victims_spare_an_earlier_jobs():
     gang = [running(f"g-{at}", f"n-{card}", mib=8000, group="g", priority=1) for at, card in enumerate((0, 1, 1))]
     cluster = [TWO, pod_group("g", 3), *gang, running("low", "n-0", mib=8000)]

@@ -25,6 +25,7 @@ class Charge(NamedTuple):
     state: State
     figures: tuple[int, ...]
     models: tuple[tuple[str, int], ...]  # the GPU figure again, by model
+    returns: bool
 
 
 def card_cost(card: Card | CardKind, load: Load) -> int:
@@ -67,7 +68,7 @@ def _charge(pod: Pod, models: tuple[tuple[str, int], ...], mib: int, cores: int)
     resources = dict(pod.shape.resources)
     amounts = (sum(cost for _, cost in models), resources.get(CPU, 0), resources.get(MEMORY, 0))
     firm = (0, 0, 0) if pod.job.preemptible else amounts
-    return Charge(pod.job.queue, pod.namespace, pod.state, (*amounts, *firm, mib, cores), models)
+    return Charge(pod.job.queue, pod.namespace, pod.state, (*amounts, *firm, mib, cores), models, pod.returns)
 
 
 def on_model(models: Iterable[tuple[str, int]], name: str) -> int:
@@ -77,11 +78,12 @@ def on_model(models: Iterable[tuple[str, int]], name: str) -> int:
 class Tally:
     """The sum of some charges, by the state of their pods."""
 
-    __slots__ = ("figures", "models", "version")
+    __slots__ = ("figures", "models", "returning", "version")
 
     def __init__(self) -> None:
         self.figures = [[0] * FIGURES for _ in State]
         self.models: list[Counter[str]] = [Counter() for _ in State]
+        self.returning = [0] * len(Resource)
         self.version = 0
 
     def add(self, charge: Charge, times: int) -> None:
@@ -91,6 +93,8 @@ class Tally:
                 figures[at] += times * amount
         for model, cost in charge.models:
             self.models[charge.state][model] += times * cost
+        if charge.returns:
+            self.returning = [total + times * n for total, n in zip(self.returning, charge.figures, strict=False)]
         self.version += 1
 
     def held(self, at: int) -> int:

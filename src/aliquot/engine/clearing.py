@@ -38,7 +38,7 @@ def lots_of(world: World, victims: list[Pod]) -> list[list[Pod]]:
 
 
 def put_back(world: World, victim: Pod) -> None:
-    world.put(structs.replace(victim, state=State.RUNNING))
+    world.put(structs.replace(victim, state=State.RUNNING, returns=False))
     if moved_uid(victim.uid) in world.pods:
         world.drop(moved_uid(victim.uid))
 
@@ -103,8 +103,9 @@ class Clearing:
     def _evict(self, victims: list[Pod], beneficiary: Pod) -> None:
         for victim in sorted(victims, key=rank):
             self._chosen[victim.uid] = victim
+            returns = bool(victim.owner) and self._grounds.action is not Action.CONSOLIDATE  # a move has a placeholder
             self.beneficiaries[victim.uid] = beneficiary.uid
-            self._world.put(structs.replace(victim, state=State.LEAVING))
+            self._world.put(structs.replace(victim, state=State.LEAVING, returns=returns))
 
     def _get_within_limits(self, pod: Pod) -> bool:
         """A job may have to evict for room under a limit, wherever the victims run."""

@@ -212,7 +212,7 @@ class Engine:
         self._cycle.protection.unconfirmed.discard(pod.uid)
         if pod.state is State.RUNNING and doomed:
             protection.doom(pod)
-            return structs.replace(pod, state=State.LEAVING)
+            return structs.replace(pod, state=State.LEAVING, returns=before.returns)
         if pod.state is State.LEAVING and pod.uid in self._stuck:
             return structs.replace(pod, state=State.RUNNING, evictable=False)
         same_ask = (before.shape, before.job_key) == (pod.shape, pod.job_key) and not pod.blocked

@@ -143,7 +143,9 @@ class Quotas:
 
     def _claimant(self, queue: Queue, resource: Resource) -> Claimant:
         allowance = queue.allowances[resource]
-        demand = _least(self.tallies[queue.name].requested(resource), allowance.limit) or 0
+        tally = self.tallies[queue.name]
+        # Without the victims that will come back, the shares would shift, and shift again when they do.
+        demand = _least(tally.requested(resource) + tally.returning[resource], allowance.limit) or 0
         usage = None if self.usage is None else self.usage.get(queue.name, NOTHING)[resource]
         return Claimant(allowance.quota, allowance.weight, demand, queue.priority, usage)
 

@@ -98,6 +98,7 @@ class Pod(Struct, frozen=True):
     evictable: bool = True
     movable: bool = False  # its successor would be ours to place, under no rule that we cannot evaluate
     endless: bool = False  # a service, which never finishes
+    returns: bool = False  # it is being evicted, and its owner will ask again
     placeholder: bool = False
 
     @property
