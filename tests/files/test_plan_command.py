@@ -179,6 +179,10 @@ def test_the_docs_show_what_their_example_prints(page):
     assert printed.partition("\n\n")[2] in (docs / f"{page}.md").read_text(encoding="utf-8")
 
 
+def test_the_readme_shows_what_the_example_prints():
+    assert run("plan", EXAMPLES).stdout in (EXAMPLES.parent / "README.md").read_text(encoding="utf-8")
+
+
 def test_the_example_shows_every_way_of_asking():
     result = planned(EXAMPLES)
     assert "warning" not in result.warnings
