@@ -136,8 +136,9 @@ def test_what_happens_while_a_watch_is_lost_is_found_by_a_new_list(cluster, prox
     proxy.watches_flow.set()
     cluster.grants("new")
     cluster.condition("wide")
-    cluster.create(pod("elsewhere", spec={"nodeSelector": {"kubernetes.io/hostname": "c"}}))
-    cluster.condition("elsewhere", "0 of 1 node")
+    # The reason is Cpu for as long as the scheduler believes in node b.
+    cluster.create(pod("elsewhere", cpu=1000, spec={"nodeSelector": {"kubernetes.io/hostname": "b"}}))
+    cluster.condition("elsewhere", "NodeSelector")
 
 
 def test_one_leads_and_sigterm_hands_over_cleanly(cluster, start_scheduler):
