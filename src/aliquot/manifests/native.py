@@ -1,8 +1,8 @@
-"""Aliquot's own stored formats: a node's cards, and a pod's grants and nomination. docs/formats.md describes them."""
+"""Aliquot's own stored formats: a node's cards, and what is noted on a pod. docs/formats.md describes them."""
 
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Annotated, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -14,6 +14,9 @@ from aliquot.model.pods import Grants, Move, Nomination
 CARDS = "aliquot.io/cards"
 GRANTS = "aliquot.io/grants"
 NOMINATION = "aliquot.io/nomination"
+REFUSED = "aliquot.io/refused"
+ENFORCEMENT = "aliquot.io/enforcement"  # a namespace's label
+REPORT_ONLY = "report-only"
 SLOT = "aliquot.io/slot"
 SCHEDULER_NAME = "aliquot"
 VERSION = 1
@@ -48,6 +51,22 @@ class _Grant(Struct, omit_defaults=True):
 
 class _Grants(_Versioned):
     containers: dict[str, list[_Grant]]
+
+
+class _Queued(_Versioned):
+    queue: str | None = None
+
+
+class Refused(NamedTuple):
+    """Why the agent will not start a pod where it is bound."""
+
+    reason: str
+    message: str
+
+
+class _Refused(_Versioned):
+    reason: str
+    message: str
 
 
 class _Move(Struct):
@@ -101,8 +120,22 @@ def grants_as_json(grants: Grants) -> dict[str, list[dict[str, object]]]:
     }
 
 
-def write_grants(grants: Grants) -> str:
-    return msgspec.json.encode({"version": VERSION, "containers": grants_as_json(grants)}).decode()
+def write_grants(grants: Grants, queue: str | None = None) -> str:
+    charged = {"queue": queue} if queue else {}
+    return msgspec.json.encode({"version": VERSION, "containers": grants_as_json(grants), **charged}).decode()
+
+
+def read_granted_queue(text: str) -> str | None:
+    return _decode(GRANTS, text, _Queued).queue
+
+
+def read_refused(text: str) -> Refused:
+    stored = _decode(REFUSED, text, _Refused)
+    return Refused(stored.reason, stored.message)
+
+
+def write_refused(refused: Refused) -> str:
+    return msgspec.json.encode(_Refused(VERSION, *refused)).decode()
 
 
 def read_nomination(text: str) -> Nomination:

@@ -1,0 +1,62 @@
+"""What Kubernetes expects of a long-running process: probes, a metrics page, and a clean stop on a signal."""
+
+import asyncio
+import logging
+import math
+import signal
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+from prometheus_client import CollectorRegistry
+from prometheus_client.exposition import choose_encoder
+
+from aliquot.kube.credentials import in_cluster
+from aliquot.model.errors import AliquotError
+
+log = logging.getLogger(__name__)
+
+Handler = Callable[[web.Request], Awaitable[web.Response]]
+
+
+def on_stop_signal() -> asyncio.Event:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    return stop
+
+
+async def wait(event: asyncio.Event, seconds: float) -> None:
+    """Until the event is set, or the time is up."""
+    try:
+        async with asyncio.timeout(seconds if seconds < math.inf else None):
+            await event.wait()
+    except TimeoutError:
+        return
+
+
+@asynccontextmanager
+async def serving(routes: Mapping[str, Handler], listen: tuple[str, int] | None, port: int) -> AsyncIterator[str]:
+    """Yields the URL. With no `listen` it takes `port`, or any if that is taken, on loopback unless in a pod."""
+    app = web.Application()
+    app.add_routes([web.get(path, handler) for path, handler in routes.items()])
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        host, port = listen or ("" if in_cluster() else "127.0.0.1", port)
+        try:
+            await web.TCPSite(runner, host or None, port).start()
+        except OSError as error:
+            if listen:
+                raise AliquotError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+            log.warning("port taken; using another", extra={"port": port})
+            await web.TCPSite(runner, host or None, 0).start()
+        host, port = runner.addresses[0][:2]
+        yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    finally:
+        await runner.cleanup()
+
+
+def metrics_page(request: web.Request, registry: CollectorRegistry) -> web.Response:
+    encode, content_type = choose_encoder(request.headers.get("Accept", ""))
+    return web.Response(body=encode(registry), headers={"Content-Type": content_type})
