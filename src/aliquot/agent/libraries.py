@@ -1,0 +1,39 @@
+"""Where the built C libraries are in this installation, and where a container finds the shim and its files."""
+
+import os
+import platform
+from pathlib import Path
+
+from aliquot.model.errors import AliquotError
+
+# shim/preload/files.c has the same folder.
+CONTAINER_SHIM = "/usr/local/aliquot/libaliquot.so"
+CONTAINER_POLICY = "/usr/local/aliquot/policy"
+CONTAINER_USAGE = "/usr/local/aliquot/usage"
+
+
+def shim_library() -> Path:
+    return _built("libaliquot.so")
+
+
+def stand_in_folder() -> Path:
+    """Holds the stand-in driver's `libcuda.so.1` and `libnvidia-ml.so.1`."""
+    return _built("stand-in/libcuda.so.1").parent
+
+
+def shim_environment(policy: Path, usage: Path, shim: Path | None = None) -> dict[str, str]:
+    """The variables that put a process under the shim outside a container. A mounted policy overrides them."""
+    return {
+        "LD_PRELOAD": os.fspath(shim or shim_library()),
+        "ALIQUOT_POLICY_FILE": os.fspath(policy),
+        "ALIQUOT_USAGE_FILE": os.fspath(usage),
+    }
+
+
+def _built(name: str) -> Path:
+    if platform.system() != "Linux" or platform.machine() not in ("x86_64", "aarch64"):
+        raise AliquotError(f"the shim runs on Linux on x86_64 or aarch64, not {platform.system()} {platform.machine()}")
+    path = Path(__file__).parent.parent / "lib" / platform.machine() / name
+    if not path.is_file():
+        raise AliquotError(f"{path} is missing: install Aliquot again, or in a checkout run `make shim`")
+    return path

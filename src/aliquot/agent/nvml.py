@@ -1,0 +1,186 @@
+"""What the driver knows of the node's cards, by UUID. A figure that it cannot give is None, and nothing raises.
+
+One thread at a time may use it.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import pynvml
+
+from aliquot.model.errors import AliquotError
+
+APPLICATION_XIDS = frozenset({13, 31, 43, 45, 68, 109})  # a program's own faults, which leave the card sound
+
+_IDLE_SECONDS = 1  # with no sample for this long a card is idle; sooner, the driver may only be late
+_ATTEMPTS = 3
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+
+
+class Device(NamedTuple):
+    uuid: str
+    index: int  # type: ignore[assignment]
+    model: str
+    memory_mib: int  # less the driver's reserve
+    numa: int
+    mig: bool
+
+
+class Memory(NamedTuple):
+    used_bytes: int | None  # less the driver's reserve
+    by_pid: Mapping[int, int | None] | None  # host PIDs
+
+
+class Load(NamedTuple):
+    """Parts of the time, from 0 to 1."""
+
+    busy: float | None
+    memory_busy: float | None
+
+
+class Xid(NamedTuple):
+    uuid: str | None
+    code: int
+
+
+class _Samples(NamedTuple):
+    newest: int  # on the driver's clock
+    arrived: float
+    busy: Mapping[int, float]
+
+
+class Nvml:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._handles: dict[str, Any] = {}
+        self._samples: dict[str, _Samples] = {}
+        self._events: Any = None
+
+    def __enter__(self) -> Self:
+        try:
+            pynvml.nvmlInit()
+        except pynvml.NVMLError as error:
+            raise AliquotError(f"no NVIDIA driver answers on this machine: {error}") from None
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(pynvml.NVMLError):
+            if self._events:
+                pynvml.nvmlEventSetFree(self._events)
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlShutdown()
+
+    def driver_version(self) -> str | None:
+        version: str | None = _ask(pynvml.nvmlSystemGetDriverVersion)
+        return version
+
+    def devices(self) -> list[Device]:
+        """Those that answer."""
+        found = []
+        for index in range(_ask(pynvml.nvmlDeviceGetCount) or 0):
+            with suppress(pynvml.NVMLError):
+                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                uuid, model = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+                mig = _ask(pynvml.nvmlDeviceGetMigMode, handle)
+                size, _ = _size_and_use(handle)
+                found.append(Device(uuid, index, model, size >> 20, _numa_node(handle), mig=bool(mig and mig[0])))
+                self._handles[uuid] = handle
+        return found
+
+    def memory(self, uuid: str) -> Memory:
+        if (handle := self._handle(uuid)) is None:
+            return Memory(None, None)
+        _, used = _ask(_size_and_use, handle) or (None, None)
+        if (computing := _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)) is None:
+            return Memory(used, None)
+        # A process that does both is in both lists, with its whole use in each.
+        drawing = _ask(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []
+        return Memory(used, {process.pid: process.usedGpuMemory for process in [*drawing, *computing]})
+
+    def load(self, uuid: str) -> Load:
+        handle = self._handle(uuid)
+        rates = None if handle is None else _ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
+        return Load(None, None) if rates is None else Load(min(rates.gpu / 100, 1), min(rates.memory / 100, 1))
+
+    def busy_by_pid(self, uuid: str) -> Mapping[int, float] | None:
+        """The part of the card's time that each process has taken since the last call. Idle ones are left out."""
+        if (handle := self._handle(uuid)) is None:
+            return None
+        now = self._clock()
+        # The driver's buffer reaches back many seconds, which say nothing of the present.
+        last = self._samples.setdefault(uuid, _Samples(int((time.time() - _IDLE_SECONDS) * 1e6), now, {}))
+        if (samples := _ask(_new_samples, handle, last.newest)) is None:
+            return None
+        if not samples:
+            return last.busy if now - last.arrived < _IDLE_SECONDS else {}
+        percents = defaultdict(list)
+        for sample in samples:
+            percents[sample.pid].append(sample.smUtil)
+        busy = {pid: sum(values) / len(values) / 100 for pid, values in percents.items() if any(values)}
+        self._samples[uuid] = _Samples(max(sample.timeStamp for sample in samples), now, busy)
+        return busy
+
+    def watch_xids(self, uuid: str) -> bool:
+        """False if the card cannot report them. Those from before this call are lost."""
+        if (handle := self._handle(uuid)) is None:
+            return False
+        try:
+            self._events = self._events or pynvml.nvmlEventSetCreate()
+            pynvml.nvmlDeviceRegisterEvents(handle, pynvml.nvmlEventTypeXidCriticalError, self._events)
+        except pynvml.NVMLError:
+            return False
+        return True
+
+    def next_xid(self, wait_seconds: float) -> Xid | None:
+        event = _ask(pynvml.nvmlEventSetWait_v2, self._events, round(wait_seconds * 1000)) if self._events else None
+        if event is None or event.eventType != pynvml.nvmlEventTypeXidCriticalError:
+            return None
+        # By handle, since a card that has fallen off the bus cannot give its UUID.
+        uuids = (uuid for uuid, handle in self._handles.items() if bytes(handle) == bytes(event.device))
+        return Xid(next(uuids, None), event.eventData)
+
+    def _handle(self, uuid: str) -> Any:
+        if uuid not in self._handles and (handle := _ask(pynvml.nvmlDeviceGetHandleByUUID, uuid)) is not None:
+            self._handles[uuid] = handle
+        return self._handles.get(uuid)
+
+
+def _ask(call: Callable[..., Any], *arguments: object) -> Any:
+    try:
+        return call(*arguments)
+    except pynvml.NVMLError:
+        return None
+
+
+def _size_and_use(handle: Any) -> tuple[int, int]:
+    if memory := _ask(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2):
+        return memory.total - memory.reserved, memory.used
+    memory = pynvml.nvmlDeviceGetMemoryInfo(handle)  # a driver before 510 does not tell its reserve apart
+    return memory.total, memory.used
+
+
+def _numa_node(handle: Any) -> int:
+    try:
+        address = pynvml.nvmlDeviceGetPciInfo(handle).busId.lower()[-12:]  # the kernel's domain has 4 digits, not 8
+        return max(int((_PCI_DEVICES / address / "numa_node").read_text()), 0)
+    except (pynvml.NVMLError, OSError, ValueError):
+        return 0
+
+
+def _new_samples(handle: Any, since: int) -> list[Any] | None:
+    horizon = (time.time() + 60) * 1e6  # a junk time, once passed back, would hide every later sample
+    for _ in range(_ATTEMPTS):
+        try:
+            samples = pynvml.nvmlDeviceGetProcessUtilization(handle, since)
+        except pynvml.NVMLError as error:
+            if error.value in (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_SUCCESS):
+                return []
+            if error.value != pynvml.NVML_ERROR_INSUFFICIENT_SIZE:  # else a process began between its two calls
+                raise
+        else:
+            return [each for each in samples if each.pid and each.smUtil <= 100 and since < each.timeStamp < horizon]
+    return None

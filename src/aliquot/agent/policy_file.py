@@ -1,0 +1,84 @@
+"""A container's policy file: its cards, their limits and the pace of its launches. shim/preload/files.h reads it.
+
+Running processes have it mapped, so it is changed in place and never shrinks.
+"""
+
+import os
+import re
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+from aliquot.model.errors import AliquotError
+
+VERSION = 1
+MOST_CARDS = 64
+SLOWEST_PACE = 2**32 - 1  # nanoseconds a launch
+
+_MAGIC = b"ALQPOLCY"
+_HEADER = struct.Struct("<8sIIII")  # magic, version, cards, report only, context bytes a thread
+_LIMIT = struct.Struct("<16sQ")
+_PACE = struct.Struct("<II")  # the pace and its complement, which shows a torn write
+_CARD_SIZE = _LIMIT.size + _PACE.size
+_UUID = re.compile(r"(?:GPU|MIG)-([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})", re.IGNORECASE)
+
+
+class Limit(NamedTuple):
+    uuid: str
+    memory_bytes: int
+
+
+class Policy(NamedTuple):
+    limits: tuple[Limit, ...]
+    report_only: bool = False
+    context_bytes_per_thread: int = 2048  # a context is charged this for each thread that the card can hold
+
+
+def write_policy(path: Path, policy: Policy) -> None:
+    """Processes that are running follow at once. A card that the file already lists keeps its pace."""
+    cards = len(policy.limits)
+    if cards > MOST_CARDS:
+        raise AliquotError(f"{path}: a container can have {MOST_CARDS} cards, not {cards}")
+    limits = [_LIMIT.pack(_uuid_bytes(limit.uuid), limit.memory_bytes) for limit in policy.limits]
+    content = _HEADER.pack(_MAGIC, VERSION, cards, policy.report_only, policy.context_bytes_per_thread)
+    with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o644), "r+b") as file:
+        os.fchmod(file.fileno(), 0o644)  # whatever the umask
+        before = file.read()
+        for position, limit in enumerate(limits):
+            same_card = before.startswith(limit[:16], len(content))
+            content += limit + _packed(_pace_in(before, position) if same_card else 0)
+        file.seek(0)
+        file.write(content)
+
+
+def read_pace(path: Path, position: int) -> int:
+    """Nanoseconds from one launch to the next on that card, or 0 for no limit."""
+    return _pace_in(path.read_bytes(), position)
+
+
+def write_pace(path: Path, position: int, pace: int) -> None:
+    descriptor = os.open(path, os.O_WRONLY)
+    try:
+        os.pwrite(descriptor, _packed(pace), _pace_offset(position))
+    finally:
+        os.close(descriptor)
+
+
+def _pace_offset(position: int) -> int:
+    return _HEADER.size + position * _CARD_SIZE + _LIMIT.size
+
+
+def _pace_in(content: bytes, position: int) -> int:
+    word = content[_pace_offset(position) :][: _PACE.size]
+    pace = int.from_bytes(word[:4], "little")
+    return pace if word == _packed(pace) else 0
+
+
+def _packed(pace: int) -> bytes:
+    return _PACE.pack(pace, pace ^ SLOWEST_PACE)
+
+
+def _uuid_bytes(uuid: str) -> bytes:
+    if not (match := _UUID.fullmatch(uuid)):
+        raise AliquotError(f"{uuid!r} is not the UUID of a GPU")
+    return bytes.fromhex(match[1].replace("-", ""))

@@ -1,0 +1,78 @@
+"""Holds a container to its compute limit, by telling the shim how far apart its launches must be.
+
+The pace is what a launch has lately cost, divided by the limit. It never builds on the error, so nothing winds up
+while the container is idle. If the agent stops, the last pace stays.
+"""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from aliquot.agent.policy_file import SLOWEST_PACE, read_pace, write_pace
+from aliquot.agent.usage_file import read_launches
+from aliquot.model.cards import ALL_CORES
+
+PERIOD_SECONDS = 0.25
+
+_MEMORY_SECONDS = 2  # a launch this long ago counts 1/e as much
+_IDLE_SECONDS = 1  # how often the launches of an idle container are read
+_LEAST_CHANGE = 0.01  # a smaller one is not worth a write
+
+
+class Pacer:
+    """One container on one card. `pace` is in nanoseconds a launch, and 0 for no limit."""
+
+    def __init__(self, cores: int, pace: int = 0) -> None:
+        self.pace = pace
+        self._limit = cores / ALL_CORES
+        self._busy_seconds = self._launches = 0.0  # sums that fade
+        self._open_seconds = self._open_busy_seconds = 0.0  # since the last step that saw a launch
+
+    def step(self, seconds: float, busy: float | None, launches: int) -> None:
+        if busy is None:
+            self.pace = 0
+            return
+        self._open_seconds += seconds
+        self._open_busy_seconds += busy * seconds
+        if not launches:
+            return
+        kept = max(math.exp(-self._open_seconds / _MEMORY_SECONDS), 0.5)
+        self._busy_seconds = kept * self._busy_seconds + self._open_busy_seconds
+        self._launches = kept * self._launches + launches
+        current = self.pace or 1e9 * seconds / launches
+        self._open_seconds = self._open_busy_seconds = 0.0
+        if self._busy_seconds or self.pace:
+            wanted = 1e9 * self._busy_seconds / self._launches / self._limit
+            self.pace = min(max(round(min(max(wanted, current / 2), current * 2)), 1), SLOWEST_PACE)
+
+
+class Throttle:
+    """`cores` has a percentage for each of the policy's cards. 0 and 100 are no limit."""
+
+    def __init__(self, policy: Path, usage: Path, cores: Sequence[int]) -> None:
+        self._policy, self._usage, self._cards = policy, usage, len(cores)
+        self._written = dict.fromkeys((position for position, limit in enumerate(cores) if 0 < limit < ALL_CORES), 0)
+        with suppress(OSError):  # carry on from the agent before this one
+            self._written = {position: read_pace(policy, position) for position in self._written}
+        self._pacers = {position: Pacer(cores[position], pace) for position, pace in self._written.items()}
+        self._launches: tuple[int, ...] | None = None
+        self._counted = self._stepped = -math.inf
+
+    def step(self, now: float, busy: Sequence[float | None]) -> None:
+        """Call this every PERIOD_SECONDS, with the part of each card's time that the container took."""
+        stepped, self._stepped = self._stepped, now
+        if not any(busy) and now - self._counted < _IDLE_SECONDS:
+            return
+        before, self._launches = self._launches, read_launches(self._usage, self._cards)
+        counted, self._counted = self._counted, now
+        if before is None or self._launches is None or now <= counted:
+            return
+        for position, pacer in self._pacers.items():
+            part = busy[position]
+            average = part and part * (now - stepped) / (now - counted)  # the steps that were skipped were idle
+            pacer.step(now - counted, average, max(self._launches[position] - before[position], 0))
+            if abs(pacer.pace - self._written[position]) > _LEAST_CHANGE * self._written[position]:
+                with suppress(OSError):  # the pod has gone
+                    write_pace(self._policy, position, pacer.pace)
+                    self._written[position] = pacer.pace

@@ -1,0 +1,112 @@
+"""A container's usage file, in which the shim counts. shim/preload/files.h has the layout.
+
+The container can write anything there. So the file is read, never mapped; every size comes from the caller; and a
+file that makes no sense is None, not an error.
+"""
+
+import fcntl
+import os
+import stat
+import struct
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+VERSION = 1
+SLOTS = 1024
+
+_MAGIC = b"ALQUSAGE"
+_HEADER = struct.Struct("<8sIII44x")  # magic, version, cards, slots ever used
+_TALLY = struct.Struct("<Q8xQQ32x")  # launches, refusals, overruns
+_HOLDING = struct.Struct("<QQ")  # bytes, and the part of them that contexts take
+_LOCK = struct.Struct("hhqqi4x")  # struct flock
+_MOST = 1 << 56  # no true count or size comes near it
+
+_Figures = TypeVar("_Figures")
+
+
+class CardUsage(NamedTuple):
+    used_bytes: int  # by the processes that are alive
+    context_bytes: int  # a part of `used_bytes`
+    launches: int
+    refusals: int
+    overruns: int
+
+
+class _Head(NamedTuple):
+    descriptor: int
+    slots: int
+    tallies: list[tuple[int, int, int]]
+
+
+def create_usage(path: Path, cards: int) -> None:
+    """Leaves a file that exists as it is. Anyone may write it, since a container may run as any user."""
+    if os.path.lexists(path):
+        return
+    draft = path.with_name(f".{path.name}.new")
+    with draft.open("wb") as file:
+        os.fchmod(file.fileno(), 0o666)
+        # Written out, since a store into a hole of a full disk would kill the process that made it.
+        file.write(_HEADER.pack(_MAGIC, VERSION, cards, 0).ljust(_size(cards), b"\0"))
+    draft.replace(path)
+
+
+def read_usage(path: Path, cards: int) -> tuple[CardUsage, ...] | None:
+    """In the order of the policy's cards."""
+    return _read(path, cards, _usage)
+
+
+def read_launches(path: Path, cards: int) -> tuple[int, ...] | None:
+    """The same counts as `read_usage` gives, for less work."""
+    return _read(path, cards, lambda head: tuple(tally[0] for tally in head.tallies))
+
+
+def _head_size(cards: int) -> int:
+    return _HEADER.size + cards * _TALLY.size
+
+
+def _size(cards: int) -> int:
+    return _head_size(cards) + SLOTS * cards * _HOLDING.size
+
+
+def _read(path: Path, cards: int, figures: Callable[[_Head], _Figures | None]) -> _Figures | None:
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except OSError:
+        return None
+    try:
+        status = os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode) or status.st_size < _size(cards):
+            return None
+        content = os.pread(descriptor, _head_size(cards), 0)
+        magic, version, listed, slots = _HEADER.unpack_from(content)
+        tallies = [_TALLY.unpack_from(content, _head_size(position)) for position in range(cards)]
+        if (magic, version, listed) != (_MAGIC, VERSION, cards) or slots > SLOTS:
+            return None
+        return figures(_Head(descriptor, slots, tallies)) if all(max(tally) < _MOST for tally in tallies) else None
+    except (OSError, struct.error):  # the second if it shrinks as it is read
+        return None
+    finally:
+        os.close(descriptor)
+
+
+def _usage(head: _Head) -> tuple[CardUsage, ...] | None:
+    cards = len(head.tallies)
+    slot_size = cards * _HOLDING.size
+    content = os.pread(head.descriptor, head.slots * slot_size, _head_size(cards))
+    used, contexts, empty = [0] * cards, [0] * cards, bytes(slot_size)
+    for index in range(head.slots):
+        slot = content[index * slot_size : (index + 1) * slot_size]
+        if slot != empty and _is_alive(head.descriptor, index):
+            for position, (size, context_size) in enumerate(_HOLDING.iter_unpack(slot)):
+                used[position] += size
+                contexts[position] += min(context_size, size)
+    if any(size >= _MOST for size in used):
+        return None
+    return tuple(CardUsage(used[position], contexts[position], *tally) for position, tally in enumerate(head.tallies))
+
+
+def _is_alive(descriptor: int, slot: int) -> bool:
+    """Only asks: a lock of ours would keep a process from its slot."""
+    answer = fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, _LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, slot, 1, 0))
+    return bool(_LOCK.unpack(answer)[0] != fcntl.F_UNLCK)
