@@ -5,7 +5,6 @@ import json
 import ssl
 import threading
 import time
-import urllib.request
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
@@ -13,6 +12,7 @@ from urllib.parse import urlsplit
 from aliquot.sandbox.children import Child, free_ports
 from tests.support.objects import GRANTS
 from tests.support.planning import command
+from tests.support.scrape import Scrape, get
 
 PODS = "/api/v1/namespaces/default/pods"
 LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases"
@@ -147,13 +147,10 @@ class Scheduler:
         self.process = self.child.process
 
     def get(self, path):
-        """The reply's text, or nothing if it is not a success."""
-        try:
-            opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-            with opener.open(f"http://{self.address}{path}", timeout=5) as reply:
-                return reply.read().decode()
-        except OSError:
-            return ""
+        return get(f"http://{self.address}{path}")
+
+    def scrape(self):
+        return Scrape(self.get("/metrics"))
 
     def wait_until(self, role):
         self.child.wait_until(lambda: self.get("/readyz") == f"{role}\n")

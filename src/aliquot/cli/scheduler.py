@@ -1,20 +1,14 @@
 """aliquot scheduler"""
 
 import re
-from enum import StrEnum
 from typing import Annotated
 
 import typer
 
 from aliquot.cli.common import ContextOption, FairOverTimeOption, KubeconfigOption, NoEvictionsOption, PolicyOption
+from aliquot.cli.serving import LogLevel, NoHamiMetricsOption, address
 from aliquot.model.errors import InputError
 from aliquot.model.policy import Options, Policy
-
-
-class LogLevel(StrEnum):
-    INFO = "info"
-    WARNING = "warning"
-    ERROR = "error"
 
 
 def scheduler(
@@ -33,6 +27,7 @@ def scheduler(
     ] = None,
     lease_namespace: Annotated[str, typer.Option(metavar="NAME", help="Where the Lease is kept.")] = "kube-system",
     lease_seconds: Annotated[int, typer.Option(min=2, max=600, help="How long a silent leader keeps the Lease.")] = 10,
+    no_hami_metrics: NoHamiMetricsOption = False,
     log_level: LogLevel = LogLevel.INFO,
     kubeconfig: KubeconfigOption = None,
     context: ContextOption = None,
@@ -40,17 +35,16 @@ def scheduler(
     """Schedule the pods whose schedulerName is aliquot."""
     import asyncio
 
+    from aliquot.cli.logs import log_as_json
     from aliquot.kube.credentials import Target
     from aliquot.manifests.native import SCHEDULER_NAME
     from aliquot.manifests.values import Malformed, duration
-    from aliquot.scheduler.logs import log_as_json
     from aliquot.scheduler.service import Service
     from aliquot.scheduler.settings import Settings
 
     if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", lease_namespace):
         raise InputError(f"--lease-namespace must be the name of a namespace, not {lease_namespace!r}")
     names = frozenset({SCHEDULER_NAME, *(scheduler_name or ())})
-    address = _address(listen) if listen else None
     try:
         if (half_life := duration("--usage-half-life", usage_half_life)) <= 0:
             raise Malformed("--usage-half-life must be above 0")
@@ -63,15 +57,9 @@ def scheduler(
         names,
         options,
         half_life if fair_over_time else None,
-        address,
+        address(listen),
         lease_namespace,
         lease_seconds,
+        hami_metrics=not no_hami_metrics,
     )
     asyncio.run(Service(settings).run())
-
-
-def _address(text: str) -> tuple[str, int]:
-    match = re.fullmatch(r"\[?(.*?)\]?:([0-9]{1,5})", text)
-    if match is None or int(match[2]) > 65535:
-        raise InputError(f"--listen must be HOST:PORT, such as 127.0.0.1:9395, not {text!r}")
-    return match[1], int(match[2])

@@ -30,6 +30,7 @@ class Engine:
         self._stuck: set[str] = set()
         self.ledger = world.ledger
         self.pods: Mapping[str, Pod] = world.pods
+        self.quotas = world.quotas
         self.version = 0  # changes whenever a reason might
 
     @property

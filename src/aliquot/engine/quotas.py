@@ -6,7 +6,7 @@ from typing import NamedTuple
 from aliquot.engine.charges import CORES, FIRM, MIB, Charge, Tally, on_model
 from aliquot.engine.shares import Claimant, divide
 from aliquot.engine.tree import Tree
-from aliquot.model.cards import MILLION
+from aliquot.model.cards import MILLION, Load
 from aliquot.model.pods import State
 from aliquot.model.queues import NOTHING, Amounts, NamespaceQuota, Queue, QueueFigures, Resource
 from aliquot.model.refusals import Reason, Refusal
@@ -133,6 +133,13 @@ class Quotas:
             if name in self.tallies
             else QueueFigures(queue, NOTHING, NOTHING, NOTHING, self.tree.problem(name))
             for name, queue in sorted(self.tree.queues.items())
+        ]
+
+    def namespace_figures(self) -> list[tuple[NamespaceQuota, Load]]:
+        """Each namespace's quota, with what is charged to it."""
+        return [
+            (NamespaceQuota(name, *self._namespace_quotas[name]), Load(tally.held(MIB), tally.held(CORES)))
+            for name, tally in self._namespaces.items()
         ]
 
     @staticmethod

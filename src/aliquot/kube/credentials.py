@@ -7,9 +7,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from kubernetes_asyncio.client import Configuration
-from kubernetes_asyncio.config import kube_config, load_incluster_config
-
+from aliquot.kube.client_config import Configuration, kube_config, load_incluster_config
 from aliquot.model.errors import InputError
 
 _RELOAD_SECONDS = 60

@@ -6,10 +6,12 @@ import math
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
+from typing import NamedTuple
 
 from aiohttp import web
-from prometheus_client import CollectorRegistry
+from prometheus_client.core import Metric
 from prometheus_client.exposition import choose_encoder
+from prometheus_client.registry import Collector
 
 from aliquot.kube.credentials import in_cluster
 from aliquot.model.errors import AliquotError
@@ -57,6 +59,16 @@ async def serving(routes: Mapping[str, Handler], listen: tuple[str, int] | None,
         await runner.cleanup()
 
 
-def metrics_page(request: web.Request, registry: CollectorRegistry) -> web.Response:
+async def metrics_page(request: web.Request, make: Callable[[], Collector], lasting: Collector) -> web.Response:
+    """The series that `make` gives, after those of `lasting`. A large page takes seconds, so a thread makes it."""
     encode, content_type = choose_encoder(request.headers.get("Accept", ""))
-    return web.Response(body=encode(registry), headers={"Content-Type": content_type})
+    families = list(lasting.collect())
+    body = await asyncio.to_thread(lambda: encode(_Families([*families, *make().collect()])))
+    return web.Response(body=body, headers={"Content-Type": content_type})
+
+
+class _Families(NamedTuple):
+    families: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.families

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from aliquot.manifests.hami_series import HamiSeries, Series, as_legacy, card_labels
+from aliquot.manifests.hami_series import Series, as_legacy, card_labels, without
+from aliquot.manifests.series import Page
 
 _CARD_MEMORY = Series("hami_host_gpu_memory_used_bytes", "HostGPUMemoryUsage", "Memory in use on the card.")
 _CARD_BUSY = Series("hami_host_gpu_utilization_ratio", "HostCoreUtilization", "Percent of time the card is busy.")
@@ -32,7 +33,7 @@ class Parts(NamedTuple):
 
 
 def add_card(
-    series: HamiSeries,
+    page: Page,
     card: tuple[str, int, str, str],
     *,
     used_bytes: int | None,
@@ -42,13 +43,13 @@ def add_card(
     """`card` is the node, index, UUID and model."""
     node, index, uuid, model = card
     labels = card_labels(node, index, uuid, f"NVIDIA-{model}")  # even if the model begins with NVIDIA
-    series.add(_CARD_MEMORY, labels, used_bytes)
-    series.add(_CARD_BUSY, labels, _percent(busy))
-    series.add(_CARD_MEMORY_BUSY, {key: text for key, text in labels.items() if key != "node"}, _percent(memory_busy))
+    _CARD_MEMORY.add(page, labels, used_bytes)
+    _CARD_BUSY.add(page, labels, _percent(busy))
+    _CARD_MEMORY_BUSY.add(page, without(labels, "node"), _percent(memory_busy))
 
 
 def add_container(
-    series: HamiSeries,
+    page: Page,
     share: tuple[str, str, str, int, str],
     *,
     limit_bytes: int,
@@ -59,15 +60,15 @@ def add_container(
 ) -> None:
     """`share` is the namespace, pod and container, the card's place among the container's cards, and its UUID."""
     labels = dict(zip(("namespace", "pod", "container", "vdevice_index", "device_uuid"), map(str, share), strict=True))
-    series.add(_LIMIT, labels, limit_bytes)
-    series.add(_USED, labels, used_bytes)
+    _LIMIT.add(page, labels, limit_bytes)
+    _USED.add(page, labels, used_bytes)
     described = {key: str(size) for key, size in (parts._asdict() | {"offset": 0}).items()} if parts else {}
-    series.add(_MEMORY, labels, used_bytes, as_legacy(labels) | described)
+    _MEMORY.add(page, labels, used_bytes, as_legacy(labels) | described)
     if parts:
         for part, size in zip((_CONTEXT, _MODULE, _BUFFER), parts, strict=True):
-            series.add(part, labels, size)
-    series.add(_BUSY, labels, _percent(busy))
-    series.add(_IDLE, labels, None if idle_seconds is None else int(idle_seconds))
+            part.add(page, labels, size)
+    _BUSY.add(page, labels, _percent(busy))
+    _IDLE.add(page, labels, None if idle_seconds is None else int(idle_seconds))
 
 
 def _percent(ratio: float | None) -> int | None:

@@ -4,12 +4,12 @@ All are gauges. A name that ends in `_ratio` runs from 0 to 100, as in HAMi.
 """
 
 import platform
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import version
 from typing import NamedTuple
 
-from prometheus_client.core import GaugeMetricFamily, Metric
+from aliquot.manifests.series import Page
 
 _ZONE = {"zone": "vGPU"}
 _LEGACY_LABELS = {
@@ -17,9 +17,12 @@ _LEGACY_LABELS = {
     "device_index": "deviceidx",
     "device_uuid": "deviceuuid",
     "device_type": "devicetype",
+    "device_cores": "devicecores",
+    "device_memory_limit": "devicememorylimit",
     "namespace": "podnamespace",
     "pod": "podname",
     "container": "ctrname",
+    "container_index": "containeridx",
     "vdevice_index": "vdeviceid",
 }
 
@@ -27,46 +30,37 @@ Labels = Mapping[str, str]
 
 
 class Series(NamedTuple):
-    name: str
+    name: str | None
     legacy_name: str | None
     meaning: str
 
-
-class HamiSeries:
-    """The samples of one scrape."""
-
-    def __init__(self) -> None:
-        self._families: dict[str, Metric] = {}
-
-    def add(self, series: Series, labels: Labels, value: float | None, legacy_labels: Labels | None = None) -> None:
-        """A value of None adds nothing. The legacy labels default to `as_legacy(labels)`."""
-        if value is not None:
-            self._add(series.name, series.meaning, labels, value)
-            if series.legacy_name:
-                self._add(series.legacy_name, series.meaning, legacy_labels or as_legacy(labels), value)
-
-    def families(self) -> Iterator[Metric]:
-        yield from self._families.values()
-        yield _build_info()
-
-    def _add(self, name: str, meaning: str, labels: Labels, value: float) -> None:
-        if name not in self._families:
-            self._families[name] = GaugeMetricFamily(name, meaning)
-        self._families[name].add_sample(name, {**labels, **_ZONE}, value)
+    def add(self, page: Page, labels: Labels, value: float | None, legacy_labels: Labels | None = None) -> None:
+        """The legacy labels default to `as_legacy(labels)`."""
+        if self.name:
+            page.add(self.name, self.meaning, {**labels, **_ZONE}, value)
+        if self.legacy_name:
+            page.add(self.legacy_name, self.meaning, {**(legacy_labels or as_legacy(labels)), **_ZONE}, value)
 
 
 def as_legacy(labels: Labels) -> dict[str, str]:
     return {_LEGACY_LABELS.get(key, key): value for key, value in labels.items()}
 
 
+def without(labels: Labels, key: str) -> dict[str, str]:
+    return {other: value for other, value in labels.items() if other != key}
+
+
 def card_labels(node: str, index: int, uuid: str, device_type: str) -> dict[str, str]:
     return {"node": node, "device_index": str(index), "device_uuid": uuid, "device_type": device_type}
 
 
+def add_build_info(page: Page) -> None:
+    page.add("hami_build_info", "Always 1. The version is Aliquot's.", _build(), 1)
+
+
 @cache
-def _build_info() -> Metric:
-    family = GaugeMetricFamily("hami_build_info", "Always 1. The version is Aliquot's.")
-    labels = {
+def _build() -> Labels:
+    return {
         "version": f"aliquot-{version('aliquot')}",
         "revision": "",
         "build_date": "",
@@ -74,5 +68,3 @@ def _build_info() -> Metric:
         "compiler": platform.python_implementation(),
         "platform": f"{platform.system().lower()}/{platform.machine()}",
     }
-    family.add_sample(family.name, labels, 1)
-    return family

@@ -1,6 +1,6 @@
 """Aliquot's own stored formats: a node's cards, and what is noted on a pod. docs/formats.md describes them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Annotated, NamedTuple, TypeVar
 
@@ -65,6 +65,7 @@ class Refused(NamedTuple):
 
 
 class _Refused(_Versioned):
+    uid: str
     reason: str
     message: str
 
@@ -129,13 +130,17 @@ def read_granted_queue(text: str) -> str | None:
     return _decode(GRANTS, text, _Queued).queue
 
 
-def read_refused(text: str) -> Refused:
-    stored = _decode(REFUSED, text, _Refused)
-    return Refused(stored.reason, stored.message)
+def read_refused(annotations: Mapping[str, str], uid: str) -> Refused | None:
+    """The mark names its pod, so one that was copied with a manifest means nothing. Nor does an unreadable one."""
+    try:
+        stored = _decode(REFUSED, annotations[REFUSED], _Refused) if REFUSED in annotations else None
+    except Malformed:
+        return None
+    return Refused(stored.reason, stored.message) if stored and stored.uid == uid else None
 
 
-def write_refused(refused: Refused) -> str:
-    return msgspec.json.encode(_Refused(VERSION, *refused)).decode()
+def write_refused(refused: Refused, uid: str) -> str:
+    return msgspec.json.encode(_Refused(VERSION, uid, *refused)).decode()
 
 
 def read_nomination(text: str) -> Nomination:

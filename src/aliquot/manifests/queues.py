@@ -92,6 +92,7 @@ def _kais(blank: Queue, spec: team_objects.KaiQueueSpec) -> Queue:
         preempt_min_runtime=_runtime("spec.preemptMinRuntime", spec.preempt_min_runtime),
         reclaim_min_runtime=_runtime("spec.reclaimMinRuntime", spec.reclaim_min_runtime),
         shields_own_jobs=False,
+        display_name=spec.display_name,
     )
 
 

@@ -68,7 +68,7 @@ def binding_annotations(placement: Placement) -> dict[str, str]:
     pod, grants = placement.pod, placement.grants
     annotations = {}
     if grants or pod.stale_record:
-        annotations[native.GRANTS] = native.write_grants(grants)
+        annotations[native.GRANTS] = native.write_grants(grants, pod.job.queue)
     if pod.stale_record or any(grant.uuid for given in grants.values() for grant in given):
         annotations[hami_records.ALLOCATED] = hami_records.write_allocated(pod.containers, grants)
     return annotations

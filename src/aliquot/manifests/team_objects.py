@@ -40,6 +40,7 @@ class Queue(Object):
 
 class KaiQueueSpec(Wire):
     parent_queue: str = ""
+    display_name: str = ""
     priority: int = 100
     resources: dict[str, Allowance] | None = None
     preempt_min_runtime: str = ""

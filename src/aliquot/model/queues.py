@@ -40,6 +40,7 @@ class Queue(Struct, frozen=True):
     shields_own_jobs: bool = True  # its reclaim_min_runtime holds whoever reclaims, not only its siblings
     created: float = 0.0
     problem: str = ""  # what could not be read
+    display_name: str = ""
 
 
 class NamespaceQuota(Struct, frozen=True):

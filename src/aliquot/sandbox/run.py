@@ -14,6 +14,7 @@ from typing import NamedTuple
 from aliquot.cluster.live import context_collections
 from aliquot.kube.api import Api, ApiError, connect
 from aliquot.kube.credentials import Target
+from aliquot.kube.serving import on_stop_signal, wait
 from aliquot.manifests import kinds
 from aliquot.manifests.queues import queue_definition
 from aliquot.model.errors import AliquotError, InputError
@@ -23,8 +24,6 @@ from aliquot.sandbox.keys import write_private
 from aliquot.sandbox.kubelet import Kubelet
 from aliquot.sandbox.nodes import FLEET, gpu_node
 from aliquot.sandbox.programs import install_programs
-from aliquot.scheduler.service import on_stop_signal
-from aliquot.scheduler.term import wait
 
 _DEFINITIONS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 _SERVED_WITHIN_TRIES = 300

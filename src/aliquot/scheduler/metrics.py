@@ -1,10 +1,11 @@
-"""The scheduler's Prometheus series."""
+"""The Prometheus series that describe the scheduler's own work."""
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from aliquot.model.decisions import Action
 
 BIND_OUTCOMES = ("bound", "refused", "conflict", "unknown")
+AGENT_REFUSED = "agent-refused"  # a reason to evict that is not the engine's
 
 
 class Metrics:
@@ -31,7 +32,7 @@ class Metrics:
         self.evictions_refused = Counter(
             "aliquot_scheduler_evictions_refused", "Evictions that the API server refused.", registry=registry
         )
-        for action in Action:
-            self.evictions.labels(action.value)
+        for reason in (*(action.value for action in Action), AGENT_REFUSED):
+            self.evictions.labels(reason)
         for outcome in BIND_OUTCOMES:
             self.binds.labels(outcome)

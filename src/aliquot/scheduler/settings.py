@@ -15,3 +15,4 @@ class Settings:
     listen: tuple[str, int] | None  # None: the usual port, or any if that is taken
     lease_namespace: str
     lease_seconds: int
+    hami_metrics: bool

@@ -8,11 +8,13 @@ import time
 from aliquot.engine.engine import Engine
 from aliquot.kube.api import Api
 from aliquot.kube.lease import Tenure
+from aliquot.kube.serving import wait
 from aliquot.kube.writes import BIND_SECONDS
 from aliquot.scheduler.binder import Binder
 from aliquot.scheduler.evictor import Evictor
 from aliquot.scheduler.metrics import Metrics
 from aliquot.scheduler.queue_status import QueueStatus
+from aliquot.scheduler.recall import Recall
 from aliquot.scheduler.reporter import Reporter
 from aliquot.scheduler.settings import Settings
 from aliquot.scheduler.tracker import Tracker
@@ -32,7 +34,8 @@ class Term:
         self._tenure = tenure
         self._stopping = False
         self._half_life = settings.usage_half_life
-        self._tracker = Tracker(Engine(settings.options), settings.names)
+        self.engine = Engine(settings.options)
+        self._tracker = Tracker(self.engine, settings.names)
         self.reporter = Reporter(api, self._tracker, metrics, self._may_write)
         self._binder = Binder(api, self._tracker, self.reporter, metrics, self._may_write)
         self._evictor = Evictor(api, self._tracker, self.reporter, metrics, self._may_write)
@@ -73,6 +76,7 @@ class Term:
             tasks.create_task(self._binder.run())
             tasks.create_task(self.reporter.run())
             tasks.create_task(QueueStatus(self._api, tracker, self._half_life, self._may_write).run())
+            tasks.create_task(Recall(self._api, tracker, self.reporter, self._metrics, self._may_write).run())
             self.deciding = True
             self._metrics.leader.set(1)
             log.info("scheduling", extra={"pods": len(tracker.engine.pods), "waiting": len(tracker.unbound)})
@@ -94,12 +98,3 @@ class Term:
                     self._binder.submit(entry)
                 self._evictor.submit(decisions, tasks)
                 await asyncio.sleep(0)
-
-
-async def wait(event: asyncio.Event, seconds: float) -> None:
-    """Until the event is set, or the time is up."""
-    try:
-        async with asyncio.timeout(seconds if seconds < math.inf else None):
-            await event.wait()
-    except TimeoutError:
-        return

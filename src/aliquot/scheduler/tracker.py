@@ -14,7 +14,7 @@ from msgspec import Raw
 from aliquot.cluster.state import ClusterState
 from aliquot.engine.engine import Engine
 from aliquot.kube.writes import PodVersion
-from aliquot.manifests import kinds, objects
+from aliquot.manifests import kinds, native, objects
 from aliquot.manifests.kinds import Kind, Ref
 from aliquot.manifests.lenient import decode
 from aliquot.manifests.membership import Hints
@@ -57,6 +57,7 @@ class Tracker:
         self.synced = False
         self.unbound: dict[str, Unbound] = {}
         self.unexplained: set[str] = set()  # pods that changed since their condition was last looked at
+        self.refused: dict[str, tuple[PodVersion, native.Refused]] = {}  # bound pods that their node will not start
         self.changed = asyncio.Event()
         self._names = names
         self._refs: dict[str, Ref] = {}  # of everything but pods, by UID
@@ -111,6 +112,8 @@ class Tracker:
         else:
             self._forget(meta.uid)
             self._log_problems(meta, kinds.POD, problems)
+            if pod.state is State.RUNNING and (mark := native.read_refused(meta.annotations, meta.uid)):
+                self.refused[meta.uid] = PodVersion(meta.namespace, meta.name, meta.uid, version=""), mark
             self.state.offer(pod)
         self.changed.set()
 
@@ -188,6 +191,7 @@ class Tracker:
     def _forget(self, uid: str) -> None:
         entry = self.unbound.pop(uid, None)
         self.unexplained.discard(uid)
+        self.refused.pop(uid, None)
         if entry is not None and entry.resting is not None:
             entry.resting.cancel()
 

@@ -1,0 +1,62 @@
+"""The series of HAMi's scheduler: what is promised of each card, to each pod, and under each namespace's quota."""
+
+from aliquot.manifests import hami_asks
+from aliquot.manifests.hami_series import Series, as_legacy, card_labels, without
+from aliquot.manifests.series import Page
+from aliquot.model.cards import Card, Load
+from aliquot.model.pods import Pod
+from aliquot.model.queues import NamespaceQuota
+
+_MEMORY_LIMIT = Series("hami_gpu_memory_limit_bytes", "GPUDeviceMemoryLimit", "Memory that the card offers.")
+_CORE_LIMIT = Series("hami_gpu_core_limit_ratio", "GPUDeviceCoreLimit", "Percent of compute that the card offers.")
+_MEMORY = Series("hami_gpu_memory_allocated_bytes", "GPUDeviceMemoryAllocated", "Memory granted on the card.")
+_CORES = Series("hami_gpu_core_allocated_ratio", "GPUDeviceCoreAllocated", "Percent of the card's compute granted.")
+_SHARED = Series("hami_gpu_shared_count", "GPUDeviceSharedNum", "Containers that have part of the card.")
+_OVERVIEW = Series("hami_node_gpu_overview", "nodeGPUOverview", "Bytes granted on the card.")
+_FULLNESS = Series(
+    "hami_node_gpu_memory_allocated_ratio", "nodeGPUMemoryPercentage", "Part of the card's memory granted, 0 to 1."
+)
+_POD_MEMORY = Series("hami_vgpu_memory_allocated_bytes", "vGPUMemoryAllocated", "Memory granted to the pod.")
+_POD_CORES = Series("hami_vgpu_core_allocated_ratio", "vGPUCoreAllocated", "Percent of compute granted to the pod.")
+_OLD_POD_MEMORY = Series(None, "vGPUPodsDeviceAllocated", "Bytes granted to the pod.")
+_OLD_POD_FULLNESS = Series(None, "vGPUMemoryPercentage", "Part of the card's memory granted to the pod, 0 to 1.")
+_OLD_POD_CORES = Series(None, "vGPUCorePercentage", "Percent of compute granted to the pod.")
+_QUOTA_USED = Series("hami_resource_quota_used", "QuotaUsed", "MiB or percent of compute granted in the namespace.")
+_QUOTA_LIMIT = Series("hami_resource_quota_limit", None, "The namespace's quota, in MiB or percent of compute.")
+
+
+def add_card(page: Page, node: str, card: Card, load: Load) -> None:
+    labels = card_labels(node, card.index, card.uuid or "", card.model)
+    with_cores = labels | {"device_cores": str(card.cores)}
+    _MEMORY_LIMIT.add(page, labels, card.memory_mib << 20)
+    _CORE_LIMIT.add(page, labels, card.cores)
+    _MEMORY.add(page, with_cores, load.memory_mib << 20)
+    _CORES.add(page, labels, load.cores)
+    _SHARED.add(page, labels, load.slots)
+    _OVERVIEW.add(page, with_cores | {"device_memory_limit": str(card.memory_mib)}, load.memory_mib << 20)
+    _FULLNESS.add(page, labels, _fullness(card, load), as_legacy(without(labels, "device_type")))
+
+
+def add_pod(page: Page, node: str, pod: Pod, card: Card, load: Load) -> None:
+    """As in HAMi, a pod's containers are merged on each card, and called container 0."""
+    labels = {"namespace": pod.namespace, "pod": pod.name, "container_index": "0", "device_uuid": card.uuid or ""}
+    labels, legacy = labels | {"node": node}, as_legacy(labels) | {"nodename": node}
+    _POD_MEMORY.add(page, labels, load.memory_mib << 20, legacy)
+    _POD_CORES.add(page, labels, load.cores, legacy)
+    _OLD_POD_MEMORY.add(page, labels, load.memory_mib << 20, legacy | {"deviceusedcore": str(load.cores)})
+    _OLD_POD_FULLNESS.add(page, labels, _fullness(card, load), legacy)
+    _OLD_POD_CORES.add(page, labels, load.cores, legacy)
+
+
+def add_quota(page: Page, quota: NamespaceQuota, used: Load) -> None:
+    figures = (hami_asks.MEMORY, quota.memory_mib, used.memory_mib), (hami_asks.CORES, quota.cores, used.cores)
+    for resource, limit, amount in figures:
+        if limit is not None:
+            labels = {"namespace": quota.namespace, "quota_name": resource}
+            legacy = {"quotanamespace": quota.namespace, "quotaName": resource, "limit": str(limit)}
+            _QUOTA_USED.add(page, labels | {"limit": str(limit)}, amount, legacy)
+            _QUOTA_LIMIT.add(page, labels, limit)
+
+
+def _fullness(card: Card, load: Load) -> float | None:
+    return load.memory_mib / card.memory_mib if card.memory_mib else None

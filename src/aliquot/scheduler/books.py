@@ -1,0 +1,82 @@
+"""The ledger as Prometheus series. It is copied in one step, so that a large page can be made on another thread."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Self
+
+from aliquot.cluster.plan import gpu_figures
+from aliquot.engine.engine import Engine
+from aliquot.engine.holdings import Loads
+from aliquot.manifests import hami_scheduler, hami_series, kai_series
+from aliquot.manifests.series import Page
+from aliquot.model.cards import ALL_CORES, Card, Load
+from aliquot.model.nodes import Node
+from aliquot.model.pods import Pod
+from aliquot.model.queues import Amounts, NamespaceQuota, QueueFigures
+
+_QUEUE_MEANINGS = {
+    "quota": "Cards that the queue is guaranteed.",
+    "limit": "The most cards that the queue may hold.",
+    "fair_share": "Cards that are the queue's fair share.",
+    "allocated": "Cards that the queue holds.",
+    "requested": "Cards that the queue holds or waits for.",
+}
+
+
+class _NodeBooks(NamedTuple):
+    node: Node
+    used: Sequence[Load]
+    pods: Mapping[str, Pod]
+    loads: Mapping[str, Loads]
+
+
+class Books(NamedTuple):
+    nodes: Sequence[_NodeBooks] = ()
+    queues: Sequence[QueueFigures] = ()
+    usage: Mapping[str, Amounts] | None = None
+    quotas: Sequence[tuple[NamespaceQuota, Load]] = ()
+
+    @classmethod
+    def of(cls, engine: Engine) -> Self:
+        nodes = [
+            _NodeBooks(account.node, list(account.actual()[1]), dict(account.pods), dict(account.loads))
+            for account in engine.ledger.accounts()
+            if account.node and account.cards
+        ]
+        return cls(nodes, engine.queue_figures(), engine.quotas.usage, engine.quotas.namespace_figures())
+
+    def page(self, *, hami: bool) -> Page:
+        page = Page()
+        for books in self.nodes:
+            for card, load in zip(books.node.cards, books.used, strict=True):
+                _add_card(page, books.node.name, card, load)
+        for figures in self.queues:
+            name = figures.queue.name
+            for key, cards in gpu_figures(figures).items():
+                page.add(f"aliquot_queue_gpu_{key}_cards", _QUEUE_MEANINGS[key], {"queue": name}, cards)
+            kai_series.add_queue(page, figures, (self.usage or {}).get(name))
+        if hami:
+            self._add_hami(page)
+        return page
+
+    def _add_hami(self, page: Page) -> None:
+        """HAMi knows a card by its UUID, so those that have none are left out."""
+        hami_series.add_build_info(page)
+        for node, used, pods, loads in self.nodes:
+            for card, load in zip(node.cards, used, strict=True):
+                if card.uuid:
+                    hami_scheduler.add_card(page, node.name, card, load)
+            for uid, pod in pods.items():
+                for position, load in loads[uid].items():
+                    if node.cards[position].uuid and not pod.state.is_kept:
+                        hami_scheduler.add_pod(page, node.name, pod, node.cards[position], load)
+        for quota, load in self.quotas:
+            hami_scheduler.add_quota(page, quota, load)
+
+
+def _add_card(page: Page, node: str, card: Card, load: Load) -> None:
+    labels = {"node": node, "index": str(card.index), "uuid": card.uuid or "", "model": card.model}
+    if card.memory_mib:
+        page.add("aliquot_gpu_memory_offered_bytes", "Memory that can be granted.", labels, card.memory_mib << 20)
+        page.add("aliquot_gpu_memory_granted_bytes", "Memory that is granted.", labels, load.memory_mib << 20)
+    page.add("aliquot_gpu_compute_granted_ratio", "Compute that is granted.", labels, load.cores / ALL_CORES)
+    page.add("aliquot_gpu_granted_containers", "Containers that have part of the card.", labels, load.slots)

@@ -1,0 +1,38 @@
+"""Reads a metrics page with Prometheus' own client."""
+
+import urllib.request
+
+from prometheus_client.parser import text_string_to_metric_families
+
+
+def get(url):
+    """The reply's text, or nothing if it is not a success."""
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=10) as reply:
+            return reply.read().decode()
+    except OSError:
+        return ""
+
+
+class Scrape:
+    def __init__(self, text):
+        self.text = text
+        self.samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+        self.names = {sample.name for sample in self.samples}
+        identities = [(sample.name, *sorted(sample.labels.items())) for sample in self.samples]
+        assert len(set(identities)) == len(identities), "a series appears twice"
+
+    def find(self, name, **labels):
+        return [s for s in self.samples if s.name == name and labels.items() <= s.labels.items()]
+
+    def by(self, label, name, **labels):
+        found = self.find(name, **labels)
+        values = {sample.labels[label]: sample.value for sample in found}
+        assert len(values) == len(found), found
+        return values
+
+    def one(self, name, **labels):
+        """Its value, or None if it is absent."""
+        found = self.find(name, **labels)
+        assert len(found) <= 1, found
+        return found[0].value if found else None
