@@ -2,12 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: run test lint bench lock
+.PHONY: run test lint shim bench lock
 
 run: .venv/.installed
 	@$(BIN)/aliquot plan examples/
 
-test: lint
+test: lint shim
 	$(BIN)/pytest
 
 lint: .venv/.installed-dev
@@ -16,7 +16,11 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.installed
+# Installing builds the C libraries too. This is for after an edit.
+shim: .venv/.installed-dev
+	$(BIN)/python shim/build.py
+
+bench: shim
 	$(BIN)/python bench/actions.py
 	$(BIN)/python bench/packing.py
 

@@ -1,0 +1,67 @@
+#include "budget.h"
+
+#include <inttypes.h>
+
+#include "log.h"
+#include "process.h"
+#include "slots.h"
+
+enum { RACE_ATTEMPTS = 8, RACE_PAUSE_NANOSECONDS = 100000 };
+
+CUresult check_card(int *card) {
+    if (*card == NO_CARD || (*card != UNLISTED && own_slot()))
+        return CUDA_SUCCESS;
+    if (*card == UNLISTED && files()->usage)
+        SAY_ONCE("this process uses a GPU that was not granted to its container");
+    *card = NO_CARD;
+    if (reports_only())
+        return CUDA_SUCCESS;
+    SAY_ONCE("GPU memory that cannot be counted is not given out");
+    return CUDA_NOT_PERMITTED;
+}
+
+bool has_room(int card, uint64_t bytes) {
+    return card == NO_CARD || plus(container_bytes(card), bytes) <= limit_of(card);
+}
+
+void charge_regardless(int card, uint64_t bytes) {
+    if (card != NO_CARD)
+        process()->slot[card].bytes += bytes;
+}
+
+void credit(int card, uint64_t bytes) {
+    if (card != NO_CARD)
+        process()->slot[card].bytes -= bytes;
+}
+
+/* Adding before summing means that of two racers at least one sees the other, and no process waits for another. */
+bool try_to_charge(int card, uint64_t bytes) {
+    for (int attempt = 0; attempt < RACE_ATTEMPTS && has_room(card, bytes); attempt++) {
+        charge_regardless(card, bytes);
+        if (has_room(card, 0))
+            return true;
+        credit(card, bytes);
+        nap(now() % RACE_PAUSE_NANOSECONDS); /* both may have lost: come back at different times */
+    }
+    return false;
+}
+
+/* Tools match these lines: docs/limits.md fixes their wording. */
+static void tell(const char *verdict, int card, uint64_t bytes, const char *call) {
+    char uuid[UUID_TEXT_SIZE];
+    say("GPU memory %s: request=%" PRIu64 " used=%" PRIu64 " limit=%" PRIu64 " card=%s call=%s", verdict, bytes,
+        container_bytes(card), limit_of(card), format_uuid(files()->policy->limits[card].uuid, uuid), call);
+}
+
+CUresult refuse(int card, uint64_t bytes, const char *call) {
+    struct tally *tally = &files()->usage->tallies[card];
+    if (!reports_only()) {
+        tally->refusals++;
+        tell("refused", card, bytes, call);
+        return CUDA_OUT_OF_MEMORY;
+    }
+    tally->overruns++;
+    if (!atomic_exchange(&process()->has_told_of_overrun[card], true))
+        tell("over the limit, allowed", card, bytes, call);
+    return CUDA_SUCCESS;
+}

@@ -1,0 +1,22 @@
+/* The container's memory on each card, against its limit. */
+#pragma once
+
+#include "cards.h"
+#include "files.h"
+
+/* Far above any card, and low enough that sums cannot wrap. A larger size is counted as this. */
+#define MOST_BYTES (1ull << 50)
+
+/* Success if memory on this card can be counted, or need not be. In the second case the card becomes NO_CARD. */
+CUresult check_card(int *card);
+
+/* These take a card that has passed `check_card`. */
+bool try_to_charge(int card, uint64_t bytes);
+void charge_regardless(int card, uint64_t bytes);
+void credit(int card, uint64_t bytes);
+bool has_room(int card, uint64_t bytes);
+
+/* Logs and counts a request that does not fit. Success means that the policy only reports, so it goes ahead. */
+CUresult refuse(int card, uint64_t bytes, const char *call);
+
+static inline uint64_t limit_of(int card) { return files()->policy->limits[card].memory_bytes; }

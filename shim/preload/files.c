@@ -1,0 +1,91 @@
+#include "files.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "../api/common.h"
+#include "log.h"
+
+#ifndef CONTAINER_FOLDER
+#define CONTAINER_FOLDER "/usr/local/aliquot"
+#endif
+
+_Static_assert(sizeof(struct policy) == 24 && sizeof(struct limit) == 32, "the policy file's layout");
+_Static_assert(sizeof(struct usage) == 64 && sizeof(struct tally) == 64, "the usage file's layout");
+
+struct format {
+    const char *name, *magic;
+    size_t header_size, card_size;
+    bool writable;
+};
+
+static const struct format POLICY = {"policy", "ALQPOLCY", sizeof(struct policy), sizeof(struct limit), false};
+static const struct format USAGE = {"usage", "ALQUSAGE", sizeof(struct usage),
+                                    sizeof(struct tally) + MAX_SLOTS * sizeof(struct holding), true};
+
+static struct files opened;
+static atomic_bool is_open;
+
+/* Returns what is wrong, or null. The count of cards must be `*cards`, unless that is negative. */
+static const char *try_to_map(int descriptor, const struct format *format, int *cards, void **mapping) {
+    struct preamble preamble;
+    struct stat status;
+    if (descriptor < 0 || fstat(descriptor, &status) != 0)
+        return strerror(errno);
+    if (pread(descriptor, &preamble, sizeof preamble, 0) != sizeof preamble || memcmp(preamble.magic, format->magic, 8))
+        return "it is damaged";
+    if (preamble.version != FORMAT_VERSION)
+        return "its format is of another version";
+    size_t size = format->header_size + preamble.cards * format->card_size;
+    if (preamble.cards > MAX_CARDS || (*cards >= 0 && (int)preamble.cards != *cards) || (size_t)status.st_size < size)
+        return "it is damaged";
+    void *address = mmap(NULL, size, PROT_READ | (format->writable ? PROT_WRITE : 0), MAP_SHARED, descriptor, 0);
+    if (address == MAP_FAILED)
+        return strerror(errno);
+    *cards = (int)preamble.cards;
+    *mapping = address;
+    return NULL;
+}
+
+static void *map(const char *path, const struct format *format, int *cards) {
+    void *mapping = NULL;
+    int descriptor = open(path, (format->writable ? O_RDWR : O_RDONLY) | O_CLOEXEC | O_NONBLOCK);
+    const char *problem = try_to_map(descriptor, format, cards, &mapping);
+    if (problem)
+        say("cannot use the %s file %s: %s", format->name, path, problem);
+    if (descriptor >= 0)
+        close(descriptor);
+    return mapping;
+}
+
+static void open_files(void) {
+    const char *policy = CONTAINER_FOLDER "/policy", *usage = CONTAINER_FOLDER "/usage";
+    /* The environment is a pod's to set, so it counts only where the agent has mounted no policy. */
+    if (access(policy, F_OK) != 0 && errno == ENOENT) {
+        const char *named_policy = secure_getenv("ALIQUOT_POLICY_FILE");
+        const char *named_usage = secure_getenv("ALIQUOT_USAGE_FILE");
+        if (named_policy && named_usage)
+            policy = named_policy, usage = named_usage;
+    }
+    int cards = -1;
+    opened.policy = map(policy, &POLICY, &cards);
+    if (opened.policy && (opened.usage_path = strdup(usage)))
+        opened.usage = map(usage, &USAGE, &cards);
+    if (opened.usage) {
+        opened.cards = cards;
+        opened.slots = (struct holding *)&opened.usage->tallies[cards];
+    }
+    is_open = true;
+}
+
+const struct files *files(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    if (!is_open)
+        pthread_once(&once, open_files);
+    return &opened;
+}

@@ -1,0 +1,57 @@
+/* The two files that a container shares with the agent. policy_file.py and usage_file.py are the other side.
+ *
+ * A running container keeps the shim it started with, so the layout of a version never changes. */
+#pragma once
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+enum { FORMAT_VERSION = 1, MAX_CARDS = 64, MAX_SLOTS = 1024 };
+
+struct preamble {
+    char magic[8];
+    uint32_t version;
+    uint32_t cards;
+};
+
+struct policy {
+    struct preamble preamble;
+    _Atomic uint32_t report_only;
+    uint32_t context_bytes_per_thread;
+    struct limit {
+        uint8_t uuid[16];
+        _Atomic uint64_t memory_bytes;
+        _Atomic uint64_t pace; /* nanoseconds a launch, 0 for no limit; their complement is in the high half */
+    } limits[];
+};
+
+/* Followed by MAX_SLOTS slots, each a `struct holding` per card. A process owns slot N while it locks byte N. */
+struct usage {
+    struct preamble preamble;
+    _Atomic uint32_t slots_used; /* none beyond this many was ever claimed */
+    struct tally {
+        _Alignas(64) _Atomic uint64_t launches;
+        _Atomic uint64_t next_turn; /* CLOCK_MONOTONIC */
+        _Atomic uint64_t refusals;
+        _Atomic uint64_t overruns;
+    } tallies[];
+};
+
+struct holding {
+    _Atomic uint64_t bytes;
+    _Atomic uint64_t context_bytes; /* a part of `bytes` */
+};
+
+struct files {
+    const struct policy *policy; /* null if it cannot be read */
+    struct usage *usage;         /* null if either cannot */
+    struct holding *slots;
+    int cards;
+    const char *usage_path;
+};
+
+/* Maps both on first use, and says what is wrong with them. */
+const struct files *files(void);
+
+static inline bool reports_only(void) { return files()->policy && files()->policy->report_only; }

@@ -1,0 +1,176 @@
+/* Graphs: how many kernels one launch stands for, and the memory that their allocation nodes take. */
+#include "graphs.h"
+
+#include <stdlib.h>
+
+#include "ledger.h"
+#include "pools.h"
+#include "process.h"
+#include "throttle.h"
+
+CUresult admit_graph_node(int card, uint64_t bytes, const char *call) {
+    return card == NO_CARD || bytes <= limit_of(card) ? CUDA_SUCCESS : refuse(card, bytes, call);
+}
+
+static CUresult admit(const struct cu_allocation_node *allocation, const char *call) {
+    int card;
+    if (!allocation)
+        return CUDA_SUCCESS;
+    CUresult result = card_of_location(&allocation->placement.location, &card);
+    if (result != CUDA_SUCCESS || (result = check_card(&card)) != CUDA_SUCCESS)
+        return result;
+    return admit_graph_node(card, allocation->bytes, call);
+}
+
+static CUresult admit_any(const struct cu_node *what, const char *call) {
+    return admit(what && what->type == CU_NODE_ALLOCATION ? &what->allocation : NULL, call);
+}
+
+CUresult cuGraphAddMemAllocNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *after, size_t count,
+                                struct cu_allocation_node *allocation) {
+    CUresult result = admit(allocation, __func__);
+    return result != CUDA_SUCCESS ? result : DRIVER(cuGraphAddMemAllocNode)(node, graph, after, count, allocation);
+}
+
+CUresult cuGraphAddNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *after, size_t count,
+                        struct cu_node *what) {
+    CUresult result = admit_any(what, __func__);
+    return result != CUDA_SUCCESS ? result : DRIVER(cuGraphAddNode)(node, graph, after, count, what);
+}
+
+#define DEFINE_ADD_NODE(name)                                                                                          \
+    CUresult name(CUgraphNode *node, CUgraph graph, const CUgraphNode *after, const void *edges, size_t count,         \
+                  struct cu_node *what) {                                                                              \
+        CUresult result = admit_any(what, #name);                                                                      \
+        return result != CUDA_SUCCESS ? result : DRIVER(name)(node, graph, after, edges, count, what);                 \
+    }
+DEFINE_ADD_NODE(cuGraphAddNode_v2)
+DEFINE_ADD_NODE(cuGraphAddNode_v3)
+
+static void survey(CUgraph graph, struct record *record);
+
+static void survey_node(CUgraphNode node, struct record *record) {
+    int type;
+    CUgraph child;
+    struct cu_allocation_node allocation;
+    if (DRIVER(cuGraphNodeGetType)(node, &type) != CUDA_SUCCESS)
+        return;
+    if (type == CU_NODE_KERNEL || type == CU_NODE_CONDITIONAL)
+        record->graph.kernels++;
+    if (type == CU_NODE_GRAPH && DRIVER(cuGraphChildGraphNodeGetGraph)(node, &child) == CUDA_SUCCESS)
+        survey(child, record);
+    if (type == CU_NODE_ALLOCATION && DRIVER(cuGraphMemAllocNodeGetParams)(node, &allocation) == CUDA_SUCCESS) {
+        CUdevice device = device_of_location(&allocation.placement.location);
+        if (device >= 0 && device < MAX_DEVICES)
+            record->graph.allocating_devices |= 1ull << device;
+    }
+}
+
+static void survey(CUgraph graph, struct record *record) {
+    size_t count = 0;
+    DRIVER(cuGraphGetNodes)(graph, NULL, &count);
+    CUgraphNode *nodes = count ? calloc(count, sizeof *nodes) : NULL;
+    if (nodes && DRIVER(cuGraphGetNodes)(graph, nodes, &count) == CUDA_SUCCESS)
+        for (size_t index = 0; index < count; index++)
+            survey_node(nodes[index], record);
+    free(nodes);
+}
+
+#define EACH_DEVICE(device, bits)                                                                                      \
+    for (uint64_t left = bits, device; left && (device = (uint64_t)__builtin_ctzll(left), true); left &= left - 1)
+
+/* What a graph will take is not known beforehand. So one graph may overshoot the limit, and no second one. */
+static CUresult before_first_run(const struct record *record, const char *call) {
+    EACH_DEVICE(device, record->graph.has_memory ? 0 : record->graph.allocating_devices) {
+        int card;
+        CUresult result = card_of_device((CUdevice)device, &card);
+        if (result == CUDA_SUCCESS && (result = check_card(&card)) == CUDA_SUCCESS && !has_room(card, 0)) {
+            make_room(card);
+            result = has_room(card, 0) ? CUDA_SUCCESS : refuse(card, 0, call);
+        }
+        if (result != CUDA_SUCCESS)
+            return result;
+    }
+    return CUDA_SUCCESS;
+}
+
+static void after_run(const struct record *record) {
+    EACH_DEVICE(device, record->graph.allocating_devices) { recount_graph_memory((CUdevice)device); }
+}
+
+#define INSTANTIATE(name, uploads, ...)                                                                                \
+    struct record *record = new_record(GRAPH);                                                                         \
+    if (!record)                                                                                                       \
+        return CUDA_OUT_OF_MEMORY;                                                                                     \
+    survey(graph, record);                                                                                             \
+    CUresult result = (uploads) ? before_first_run(record, #name) : CUDA_SUCCESS;                                      \
+    if (result == CUDA_SUCCESS && (result = DRIVER(name)(__VA_ARGS__)) == CUDA_SUCCESS && (uploads)) {                 \
+        record->graph.has_memory = true;                                                                               \
+        after_run(record);                                                                                             \
+    }                                                                                                                  \
+    return end_allocation(record, result, result == CUDA_SUCCESS ? (uintptr_t)*exec : 0)
+
+CUresult cuGraphInstantiate(CUgraphExec *exec, CUgraph graph, CUgraphNode *failed, char *log, size_t log_size) {
+    INSTANTIATE(cuGraphInstantiate, false, exec, graph, failed, log, log_size);
+}
+
+CUresult cuGraphInstantiate_v2(CUgraphExec *exec, CUgraph graph, CUgraphNode *failed, char *log, size_t log_size) {
+    INSTANTIATE(cuGraphInstantiate_v2, false, exec, graph, failed, log, log_size);
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *exec, CUgraph graph, uint64_t flags) {
+    INSTANTIATE(cuGraphInstantiateWithFlags, false, exec, graph, flags);
+}
+
+#define DEFINE_INSTANTIATE(name, stream_zero)                                                                          \
+    CUresult name(CUgraphExec *exec, CUgraph graph, struct cu_instantiation *options) {                                \
+        INSTANTIATE(name, options && options->flags & CU_GRAPH_UPLOAD_AT_ONCE, exec, graph, options);                  \
+    }
+CU_DEFINE_TWINS(DEFINE_INSTANTIATE, cuGraphInstantiateWithParams)
+
+CUresult cuGraphExecDestroy(CUgraphExec exec) {
+    struct record *record = take_record(GRAPH, (uintptr_t)exec);
+    return end_free(record, DRIVER(cuGraphExecDestroy)(exec));
+}
+
+/* A copy, since the mutex is not held while it is used. */
+static struct record look_up(CUgraphExec exec, bool has_run) {
+    HOLDING(&process()->records_mutex);
+    struct record *record = find_record(GRAPH, (uintptr_t)exec);
+    if (record && has_run)
+        record->graph.has_memory = true;
+    return record ? *record : (struct record){.graph.kernels = 1};
+}
+
+/* `paced` is the stream to be throttled on, or null for an upload. */
+static CUresult run(CUresult call(CUgraphExec, CUstream), const char *name, CUgraphExec exec, CUstream stream,
+                    CUstream paced) {
+    struct record record = look_up(exec, false);
+    CUresult result = before_first_run(&record, name);
+    if (result != CUDA_SUCCESS)
+        return result;
+    if (paced && record.graph.kernels)
+        pace_stream(record.graph.kernels, paced);
+    if ((result = call(exec, stream)) == CUDA_SUCCESS && record.graph.allocating_devices) {
+        record = look_up(exec, true);
+        after_run(&record);
+    }
+    return result;
+}
+
+#define DEFINE_UPLOAD(name, stream_zero)                                                                               \
+    CUresult name(CUgraphExec exec, CUstream stream) { return run(DRIVER(name), #name, exec, stream, NULL); }
+CU_DEFINE_TWINS(DEFINE_UPLOAD, cuGraphUpload)
+
+#define DEFINE_LAUNCH(name, stream_zero)                                                                               \
+    CUresult name(CUgraphExec exec, CUstream stream) {                                                                 \
+        return run(DRIVER(name), #name, exec, stream, stream ? stream : stream_zero);                                  \
+    }
+CU_DEFINE_TWINS(DEFINE_LAUNCH, cuGraphLaunch)
+
+CUresult cuDeviceGraphMemTrim(CUdevice device) {
+    CUresult result = DRIVER(cuDeviceGraphMemTrim)(device);
+    if (result == CUDA_SUCCESS)
+        recount_pools();
+    return result;
+}

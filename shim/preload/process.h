@@ -1,0 +1,33 @@
+/* Everything that belongs to one process. In a forked child it all reads as zero, which is its first state. */
+#pragma once
+
+#include <pthread.h>
+
+#include "files.h"
+
+enum { MAX_DEVICES = 64 };
+
+struct process {
+    /* A thread that holds one of these takes only those below it. */
+    pthread_mutex_t contexts_mutex;
+    pthread_mutex_t pools_mutex;
+    pthread_mutex_t records_mutex;
+    pthread_mutex_t slots_mutex; /* held while a descriptor has a lock, and across fork */
+
+    struct holding *_Atomic slot;
+    struct record **buckets;
+    size_t bucket_count, record_count;
+    struct pool *pools;
+    atomic_bool pools_may_shrink;
+    atomic_bool has_tiles;
+    atomic_bool has_told_of_overrun[MAX_CARDS];
+
+    struct device {
+        atomic_bool identified;
+        _Atomic int card;
+        void *primary_context;
+        uint64_t graph_bytes;
+    } devices[MAX_DEVICES];
+};
+
+struct process *process(void);

@@ -1,0 +1,86 @@
+/* A slot is alive while its byte of the usage file is locked. */
+#include "slots.h"
+
+#include <errno.h>
+#include <string.h>
+
+#include "../api/byte_locks.h"
+#include "../api/common.h"
+#include "log.h"
+#include "process.h"
+
+static struct holding *slot_at(uint32_t index) { return files()->slots + index * (uint32_t)files()->cards; }
+static uint32_t slots_used(void) { return (uint32_t)smaller(files()->usage->slots_used, MAX_SLOTS); }
+static int open_usage(void) { return open(files()->usage_path, O_RDWR | O_CLOEXEC | O_NONBLOCK); }
+
+static bool lock_and_clear(int descriptor, uint32_t index) {
+    if (!set_lock(descriptor, index, F_WRLCK))
+        return false;
+    for (int card = 0; card < files()->cards; card++)
+        slot_at(index)[card].bytes = slot_at(index)[card].context_bytes = 0;
+    return true;
+}
+
+/* Returns what went wrong, or null. */
+static const char *claim(int descriptor) {
+    if (descriptor < 0)
+        return strerror(errno);
+    uint32_t index = 0;
+    while (!lock_and_clear(descriptor, index)) {
+        if (errno != EAGAIN && errno != EACCES)
+            return strerror(errno);
+        if (++index == MAX_SLOTS)
+            return "every slot is taken by another process of this container";
+    }
+    if (!keep_locks(descriptor))
+        return strerror(errno);
+    _Atomic uint32_t *used = &files()->usage->slots_used;
+    for (uint32_t seen = *used; seen <= index && !atomic_compare_exchange_weak(used, &seen, index + 1);) {
+    }
+    process()->slot = slot_at(index);
+    return NULL;
+}
+
+struct holding *own_slot(void) {
+    if (process()->slot)
+        return process()->slot;
+    HOLDING(&process()->slots_mutex);
+    if (!process()->slot) {
+        int descriptor = open_usage();
+        const char *problem = claim(descriptor);
+        if (problem)
+            SAY_ONCE("cannot claim a slot in %s: %s", files()->usage_path, problem);
+        if (descriptor >= 0)
+            close(descriptor);
+    }
+    return process()->slot;
+}
+
+uint64_t container_bytes(int card) {
+    uint64_t sum = 0;
+    for (uint32_t index = 0, used = slots_used(); index < used; index++)
+        sum = plus(sum, slot_at(index)[card].bytes);
+    return sum;
+}
+
+static bool is_empty(const struct holding *slot) {
+    for (int card = 0; card < files()->cards; card++)
+        if (slot[card].bytes)
+            return false;
+    return true;
+}
+
+void clear_dead_slots(void) {
+    HOLDING(&process()->slots_mutex);
+    int descriptor = -1;
+    for (uint32_t index = 0, used = slots_used(); index < used; index++) {
+        if (slot_at(index) == process()->slot || is_empty(slot_at(index)))
+            continue;
+        if (descriptor < 0 && (descriptor = open_usage()) < 0)
+            return;
+        if (lock_and_clear(descriptor, index))
+            set_lock(descriptor, index, F_UNLCK);
+    }
+    if (descriptor >= 0)
+        close(descriptor);
+}

@@ -1,0 +1,127 @@
+#include "machine.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "../api/byte_locks.h"
+
+struct machine *stand_in_open(const char *path) {
+    struct stat status;
+    struct machine *machine = MAP_FAILED;
+    int descriptor = open(path, O_RDWR | O_CLOEXEC);
+    if (descriptor < 0)
+        return NULL;
+    if (fstat(descriptor, &status) == 0 && status.st_size == sizeof *machine)
+        machine = mmap(NULL, sizeof *machine, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+    close(descriptor);
+    return machine != MAP_FAILED && machine->version == MACHINE_VERSION ? machine : NULL;
+}
+
+struct machine *find_machine(int gpus[GPUS], int *count) {
+    const char *path = getenv("ALIQUOT_STAND_IN"), *given = getenv("ALIQUOT_STAND_IN_CARDS");
+    struct machine *machine = path ? stand_in_open(path) : NULL;
+    *count = 0;
+    for (int gpu = 0; machine && gpu < machine->gpu_count; gpu++)
+        if (!given || strstr(given, machine->gpus[gpu].uuid_text))
+            gpus[(*count)++] = gpu;
+    return machine;
+}
+
+pthread_mutex_t *lock_machine(struct machine *machine) {
+    if (pthread_mutex_lock(&machine->mutex) == EOWNERDEAD)
+        pthread_mutex_consistent(&machine->mutex);
+    return &machine->mutex;
+}
+
+int injected(struct machine *machine, const char *symbol, int gpu) {
+    for (const struct fault *fault = machine->faults; fault < machine->faults + machine->fault_count; fault++)
+        if (fault->code && (gpu < 0 || fault->gpu == gpu) && strcmp(fault->symbol, symbol) == 0)
+            return fault->code < 0 ? raise(-fault->code) : fault->code;
+    return 0;
+}
+
+int join(struct machine *machine) {
+    reap(machine);
+    int client = 0, descriptor = open(machine->path, O_RDWR | O_CLOEXEC);
+    while (client < CLIENTS && (machine->pids[client] || !set_lock(descriptor, client, F_WRLCK)))
+        client++;
+    bool joined = client < CLIENTS && keep_locks(descriptor);
+    close(descriptor);
+    if (!joined)
+        return -1;
+    machine->client_count = larger(machine->client_count, client + 1);
+    machine->pids[client] = getpid();
+    return client;
+}
+
+void reap(struct machine *machine) {
+    int descriptor = open(machine->path, O_RDWR | O_CLOEXEC);
+    for (int client = 0; client < machine->client_count; client++)
+        if (machine->pids[client] && set_lock(descriptor, client, F_WRLCK)) {
+            for (int gpu = 0; gpu < machine->gpu_count; gpu++) {
+                run_kernels(machine, &machine->gpus[gpu]);
+                machine->gpus[gpu].shares[client] = (struct share){0};
+            }
+            machine->pids[client] = 0;
+            set_lock(descriptor, client, F_UNLCK);
+        }
+    close(descriptor);
+}
+
+uint64_t used_bytes(const struct machine *machine, const struct gpu *gpu) {
+    uint64_t sum = 0;
+    for (int client = 0; client < machine->client_count; client++)
+        sum += gpu->shares[client].bytes;
+    return sum;
+}
+
+/* Processes with kernels waiting share the time equally. False if the GPU fell idle before `until`. */
+static bool share_time(const struct machine *machine, struct gpu *gpu, uint64_t until) {
+    struct share *end = gpu->shares + machine->client_count;
+    while (gpu->clock < until) {
+        uint64_t waiting = 0, least = UINT64_MAX;
+        for (struct share *share = gpu->shares; share < end; share++)
+            if (share->done < share->submitted)
+                waiting++, least = smaller(least, share->submitted - share->done);
+        if (!waiting) {
+            gpu->clock = until;
+            return false;
+        }
+        uint64_t each = smaller(least, (until - gpu->clock + waiting - 1) / waiting);
+        for (struct share *share = gpu->shares; share < end; share++)
+            share->done += share->done < share->submitted ? each : 0;
+        gpu->clock += each * waiting;
+        gpu->busy += each * waiting;
+    }
+    return true;
+}
+
+static unsigned percent_since(uint64_t total, uint64_t *sampled) {
+    uint64_t part = total - *sampled;
+    *sampled = total;
+    return (100 * part + SAMPLE_PERIOD / 2) / SAMPLE_PERIOD;
+}
+
+static void take_sample(const struct machine *machine, struct gpu *gpu, uint64_t time) {
+    uint64_t microseconds = (read_clock(CLOCK_REALTIME) - (time - gpu->next_sample)) / 1000;
+    gpu->percent = percent_since(gpu->busy, &gpu->busy_sampled);
+    for (int client = 0; client < machine->client_count; client++) {
+        unsigned percent = percent_since(gpu->shares[client].done, &gpu->shares[client].sampled);
+        if (percent)
+            gpu->samples[gpu->samples_made++ % SAMPLES] = (struct sample){microseconds, machine->pids[client], percent};
+    }
+}
+
+void run_kernels(struct machine *machine, struct gpu *gpu) {
+    uint64_t time = now();
+    for (; gpu->next_sample <= time; gpu->next_sample += SAMPLE_PERIOD) {
+        bool has_more = share_time(machine, gpu, gpu->next_sample);
+        take_sample(machine, gpu, time);
+        if (!has_more && gpu->percent == 0) /* skip the rest of an idle stretch */
+            gpu->next_sample += (time - gpu->next_sample) / SAMPLE_PERIOD * SAMPLE_PERIOD;
+    }
+    share_time(machine, gpu, time);
+}

@@ -1,0 +1,222 @@
+/* The stand-in for libnvidia-ml.so.1. A device's handle is its GPU in the machine. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "../api/nvml_api.h"
+#include "machine.h"
+
+enum { XID_EVENT = 8, USUAL_SAMPLE_COUNT = 100 };
+
+static struct machine *machine;
+static int gpus[GPUS], gpu_count;
+static atomic_int users;
+
+static nvmlReturn check(const struct gpu *gpu, const char *symbol) {
+    if (!users)
+        return NVML_UNINITIALIZED;
+    if (gpu < machine->gpus || gpu >= machine->gpus + machine->gpu_count)
+        return NVML_INVALID_ARGUMENT;
+    return gpu->modes & LOST ? NVML_GPU_IS_LOST : injected(machine, symbol, gpu - machine->gpus);
+}
+
+#define ENTER(device)                                                                                                  \
+    struct gpu *gpu = device;                                                                                          \
+    nvmlReturn failure = check(gpu, __func__);                                                                         \
+    if (failure)                                                                                                       \
+        return failure;                                                                                                \
+    LOCKING(machine)
+
+static nvmlReturn copy_text(char *text, unsigned size, const char *source) {
+    return (unsigned)snprintf(text, size, "%s", source) < size ? NVML_SUCCESS : NVML_INSUFFICIENT_SIZE;
+}
+
+EXPORT nvmlReturn nvmlInitWithFlags(unsigned flags UNUSED) {
+    static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+    HOLDING(&mutex);
+    if (!machine && !(machine = find_machine(gpus, &gpu_count)))
+        return NVML_DRIVER_NOT_LOADED;
+    users++;
+    return NVML_SUCCESS;
+}
+
+EXPORT nvmlReturn nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
+EXPORT nvmlReturn nvmlShutdown(void) { return users ? (users--, NVML_SUCCESS) : NVML_UNINITIALIZED; }
+EXPORT const char *nvmlErrorString(nvmlReturn code UNUSED) { return "an error of the stand-in driver"; }
+EXPORT nvmlReturn nvmlSystemGetDriverVersion(char *text, unsigned size) { return copy_text(text, size, "stand-in"); }
+
+EXPORT nvmlReturn nvmlDeviceGetCount_v2(unsigned *count) {
+    *count = gpu_count;
+    return users ? NVML_SUCCESS : NVML_UNINITIALIZED;
+}
+
+EXPORT nvmlReturn nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice *device) {
+    ENTER(index < (unsigned)gpu_count ? &machine->gpus[gpus[index]] : NULL);
+    *device = gpu;
+    return NVML_SUCCESS;
+}
+
+EXPORT nvmlReturn nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice *device) {
+    for (int index = 0; index < gpu_count; index++)
+        if (strcmp(machine->gpus[gpus[index]].uuid_text, uuid) == 0)
+            return nvmlDeviceGetHandleByIndex_v2(index, device);
+    return users ? NVML_NOT_FOUND : NVML_UNINITIALIZED;
+}
+
+nvmlReturn nvmlDeviceGetUUID(nvmlDevice device, char *uuid, unsigned size) {
+    ENTER(device);
+    return copy_text(uuid, size, gpu->uuid_text);
+}
+
+EXPORT nvmlReturn nvmlDeviceGetName(nvmlDevice device, char *name, unsigned size) {
+    ENTER(device);
+    return copy_text(name, size, gpu->model);
+}
+
+/* It is on no bus. */
+EXPORT nvmlReturn nvmlDeviceGetPciInfo_v3(nvmlDevice device, void *address UNUSED) {
+    ENTER(device);
+    return NVML_NOT_SUPPORTED;
+}
+
+EXPORT nvmlReturn nvmlDeviceGetMigMode(nvmlDevice device, unsigned *current, unsigned *pending) {
+    ENTER(device);
+    *current = *pending = (gpu->modes & MIG) != 0;
+    return NVML_SUCCESS;
+}
+
+static struct nvml_memory_v2 memory_of(const struct gpu *gpu) {
+    reap(machine);
+    uint64_t used = used_bytes(machine, gpu), total = gpu->usable_bytes + gpu->reserved_bytes;
+    return (struct nvml_memory_v2){NVML_MEMORY_V2, total, gpu->reserved_bytes, gpu->usable_bytes - used, used};
+}
+
+nvmlReturn nvmlDeviceGetMemoryInfo(nvmlDevice device, struct nvml_memory *memory) {
+    ENTER(device);
+    struct nvml_memory_v2 whole = memory_of(gpu);
+    *memory = (struct nvml_memory){whole.total, whole.free, whole.used + whole.reserved};
+    return NVML_SUCCESS;
+}
+
+nvmlReturn nvmlDeviceGetMemoryInfo_v2(nvmlDevice device, struct nvml_memory_v2 *memory) {
+    ENTER(device);
+    if (memory->version != NVML_MEMORY_V2)
+        return NVML_VERSION_MISMATCH;
+    *memory = memory_of(gpu);
+    return NVML_SUCCESS;
+}
+
+struct nvml_process {
+    unsigned pid;
+    uint64_t bytes;
+    unsigned gpu_instance, compute_instance;
+};
+
+EXPORT nvmlReturn nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice device, unsigned *count,
+                                                          struct nvml_process *processes) {
+    ENTER(device);
+    reap(machine);
+    unsigned room = processes ? *count : 0;
+    *count = 0;
+    for (int client = 0; client < machine->client_count; client++) {
+        const struct share *share = &gpu->shares[client];
+        uint64_t bytes = gpu->modes & WSL ? UINT64_MAX : share->bytes;
+        if ((share->contexts || share->bytes) && (*count)++ < room)
+            processes[*count - 1] = (struct nvml_process){machine->pids[client], bytes, -1, -1};
+    }
+    return *count <= room ? NVML_SUCCESS : NVML_INSUFFICIENT_SIZE;
+}
+
+EXPORT nvmlReturn nvmlDeviceGetGraphicsRunningProcesses_v3(nvmlDevice device, unsigned *count, void *processes UNUSED) {
+    ENTER(device);
+    *count = 0;
+    return NVML_SUCCESS;
+}
+
+EXPORT nvmlReturn nvmlDeviceGetUtilizationRates(nvmlDevice device, unsigned percents[2]) {
+    ENTER(device);
+    run_kernels(machine, gpu);
+    percents[0] = gpu->percent;
+    percents[1] = 0;
+    return gpu->modes & MIG ? NVML_NOT_SUPPORTED : NVML_SUCCESS;
+}
+
+struct nvml_sample {
+    unsigned pid;
+    uint64_t microseconds;
+    unsigned percent, memory, encoder, decoder;
+};
+
+/* The newest come first, and each only once its period is over. */
+EXPORT nvmlReturn nvmlDeviceGetProcessUtilization(nvmlDevice device, struct nvml_sample *samples, unsigned *count,
+                                                  uint64_t since) {
+    ENTER(device);
+    if (gpu->modes & (MIG | WSL))
+        return NVML_NOT_SUPPORTED;
+    run_kernels(machine, gpu);
+    struct nvml_sample found[SAMPLES + 3];
+    unsigned length = 0, room = *count;
+    for (uint64_t index = gpu->samples_made; index-- > minus(gpu->samples_made, SAMPLES);) {
+        const struct sample *sample = &gpu->samples[index % SAMPLES];
+        if (sample->microseconds <= since)
+            break;
+        found[length++] = (struct nvml_sample){sample->pid, sample->microseconds, sample->percent, 0, 0, 0};
+    }
+    if (length && gpu->modes & JUNK_SAMPLES) {
+        found[length++] = (struct nvml_sample){0, found[0].microseconds, 50, 0, 0, 0};
+        found[length++] = (struct nvml_sample){found[0].pid, found[0].microseconds, 4000000000, 0, 0, 0};
+        found[length++] = (struct nvml_sample){found[0].pid, UINT64_MAX, 1, 0, 0, 0};
+    }
+    *count = samples ? length : larger(length, USUAL_SAMPLE_COUNT);
+    if (!samples || length > room)
+        return NVML_INSUFFICIENT_SIZE;
+    memcpy(samples, found, length * sizeof *found);
+    return length ? NVML_SUCCESS : NVML_NOT_FOUND;
+}
+
+struct event_set {
+    uint64_t next;
+    bool watches[GPUS];
+    uint64_t first[GPUS]; /* Xids from before the registration are lost */
+};
+
+struct nvml_event {
+    nvmlDevice device;
+    uint64_t type, xid;
+    unsigned gpu_instance, compute_instance;
+};
+
+EXPORT nvmlReturn nvmlEventSetCreate(struct event_set **set) {
+    if (!users || !(*set = calloc(1, sizeof **set)))
+        return NVML_UNINITIALIZED;
+    (*set)->next = machine->xid_count;
+    return NVML_SUCCESS;
+}
+
+EXPORT nvmlReturn nvmlEventSetFree(struct event_set *set) {
+    free(set);
+    return NVML_SUCCESS;
+}
+
+EXPORT nvmlReturn nvmlDeviceRegisterEvents(nvmlDevice device, uint64_t types, struct event_set *set) {
+    ENTER(device);
+    if (types != XID_EVENT || gpu->modes & WSL)
+        return NVML_NOT_SUPPORTED;
+    if (!set->watches[gpu - machine->gpus])
+        set->first[gpu - machine->gpus] = machine->xid_count;
+    set->watches[gpu - machine->gpus] = true;
+    return NVML_SUCCESS;
+}
+
+EXPORT nvmlReturn nvmlEventSetWait_v2(struct event_set *set, struct nvml_event *event, unsigned milliseconds) {
+    for (uint64_t deadline = now() + milliseconds * MILLISECOND;; nap(5 * MILLISECOND)) {
+        while (set->next < machine->xid_count) {
+            struct xid xid = machine->xids[set->next++ % XIDS];
+            if (set->watches[xid.gpu] && set->next > set->first[xid.gpu]) {
+                *event = (struct nvml_event){&machine->gpus[xid.gpu], XID_EVENT, xid.code, -1, -1};
+                return NVML_SUCCESS;
+            }
+        }
+        if (now() >= deadline)
+            return NVML_TIMEOUT;
+    }
+}

@@ -1,0 +1,122 @@
+"""A stand-in for NVIDIA's driver: cards that programs can allocate on and keep busy, and that can be made to fail."""
+
+import ctypes
+import functools
+import hashlib
+import os
+from collections.abc import Iterable
+from ctypes import c_bool, c_char_p, c_int, c_uint, c_uint64, c_void_p
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+from uuid import UUID
+
+from aliquot.agent.libraries import stand_in_folder
+from aliquot.model.errors import AliquotError
+
+CONTEXT_BYTES = 2 << 20
+
+_LOST, _MIG, _WSL, _JUNK_SAMPLES = 1, 2, 4, 8
+_SIGNATURES: dict[str, tuple[Any, ...]] = {  # of shim/stand_in/control.c: the result, then the arguments
+    "create": (c_void_p, c_char_p),
+    "open": (c_void_p, c_char_p),
+    "add": (c_bool, c_void_p, c_char_p, c_char_p, c_uint64, c_uint64, c_uint64),
+    "find": (c_int, c_void_p, c_char_p),
+    "set_mode": (None, c_void_p, c_int, c_uint, c_bool),
+    "raise_xid": (None, c_void_p, c_int, c_uint64),
+    "fail": (c_bool, c_void_p, c_int, c_char_p, c_int),
+    "used_bytes": (c_uint64, c_void_p, c_int),
+    "peak_bytes": (c_uint64, c_void_p, c_int),
+    "busy_nanoseconds": (c_uint64, c_void_p, c_int, c_uint),
+}
+
+
+class StandInCard(NamedTuple):
+    uuid: str
+    model: str
+    memory_mib: int  # what programs can have
+    reserve_mib: int = 0  # the driver's own, on top of that
+    context_bytes: int = CONTEXT_BYTES  # for each process; a multiple of 2 MiB
+
+
+def card_uuid(node: str, index: int) -> str:
+    """The same every time."""
+    return f"GPU-{UUID(bytes=hashlib.sha256(f'{node}/{index}'.encode()).digest()[:16])}"
+
+
+class StandInDriver:
+    """One machine's cards. Their state is a file in `folder`, which all of its processes share."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = _state_file(folder)
+        self._machine = _control("open")(bytes(self._path))
+        if not self._machine:
+            raise AliquotError(f"{self._path} is not the state of a stand-in driver of this version")
+
+    @classmethod
+    def create(cls, folder: Path, cards: Iterable[StandInCard]) -> Self:
+        path = _state_file(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)
+        if not (machine := _control("create")(bytes(path))):
+            raise AliquotError(f"cannot write {path}")
+        for card in cards:
+            sizes = card.memory_mib << 20, card.reserve_mib << 20, card.context_bytes
+            if not _control("add")(machine, UUID(card.uuid.removeprefix("GPU-")).bytes, card.model.encode(), *sizes):
+                raise AliquotError(f"{path}: the stand-in driver has no room for {card.uuid}")
+        return cls(folder)
+
+    def environment(self, visible: Iterable[str] | None = None) -> dict[str, str]:
+        """For a process that is to use this driver. `visible` has the UUIDs that a container was given."""
+        variables = {"LD_LIBRARY_PATH": os.fspath(stand_in_folder()), "ALIQUOT_STAND_IN": os.fspath(self._path)}
+        return variables if visible is None else {**variables, "ALIQUOT_STAND_IN_CARDS": ",".join(visible)}
+
+    def raise_xid(self, uuid: str, code: int) -> None:
+        self._call("raise_xid", uuid, code)
+
+    def set_lost(self, uuid: str, on: bool) -> None:
+        self._call("set_mode", uuid, _LOST, on)
+
+    def set_mig(self, uuid: str, on: bool) -> None:
+        self._call("set_mode", uuid, _MIG, on)
+
+    def set_wsl(self, uuid: str, on: bool) -> None:
+        """NVML then has no figures for single processes, and no events."""
+        self._call("set_mode", uuid, _WSL, on)
+
+    def set_junk_samples(self, uuid: str, on: bool) -> None:
+        self._call("set_mode", uuid, _JUNK_SAMPLES, on)
+
+    def fail(self, uuid: str, symbol: str, code: int) -> None:
+        """The call returns `code` until that is set to 0. A negative one is a signal that it raises in its caller.
+
+        An NVML call fails for this card only, and a CUDA call for every card.
+        """
+        if not self._call("fail", uuid, symbol.encode(), code):
+            raise AliquotError(f"{self._path}: too many calls are set to fail")
+
+    def used_bytes(self, uuid: str) -> int:
+        return self._call("used_bytes", uuid)
+
+    def peak_bytes(self, uuid: str) -> int:
+        return self._call("peak_bytes", uuid)
+
+    def busy_seconds(self, uuid: str, pid: int | None = None) -> float:
+        """How long the card has run kernels: those of one live process, or everyone's."""
+        return self._call("busy_nanoseconds", uuid, pid or 0) / 1e9
+
+    def _call(self, name: str, uuid: str, *arguments: object) -> int:
+        if (position := _control("find")(self._machine, uuid.encode())) < 0:
+            raise AliquotError(f"{self._path}: the stand-in driver has no card {uuid}")
+        answer: int = _control(name)(self._machine, position, *arguments)
+        return answer
+
+
+def _state_file(folder: Path) -> Path:
+    return folder.absolute() / "machine"
+
+
+@functools.cache
+def _control(name: str) -> Any:
+    function = ctypes.CDLL(os.fspath(stand_in_folder() / "libcontrol.so"))[f"stand_in_{name}"]
+    function.restype, *function.argtypes = _SIGNATURES[name]
+    return function

@@ -1,0 +1,1 @@
+"""Checks the limits and the usage figures on a GPU, with real processes under the shim."""
