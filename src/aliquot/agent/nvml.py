@@ -64,7 +64,7 @@ class Nvml:
         try:
             pynvml.nvmlInit()
         except pynvml.NVMLError as error:
-            raise AliquotError(f"no NVIDIA driver answers on this machine: {error}") from None
+            raise AliquotError(f"no GPU: NVIDIA's driver does not answer ({error})") from None
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -1,0 +1,48 @@
+"""Processes under the shim that share a policy and a usage file, as those of a container do."""
+
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Self
+
+from aliquot.agent.libraries import shim_environment
+from aliquot.agent.policy_file import Policy, write_policy
+from aliquot.agent.usage_file import CardUsage, create_usage, read_usage
+from aliquot.model.errors import AliquotError
+from aliquot.selftest.worker import Worker
+
+
+class Container:
+    def __init__(self, folder: Path, policy: Policy, variables: Mapping[str, str]) -> None:
+        folder.mkdir(parents=True)
+        self.policy_file, self.usage_file, self.log_file = folder / "policy", folder / "usage", folder / "log"
+        self.policy = policy
+        self.environment = {**os.environ, **shim_environment(self.policy_file, self.usage_file), **variables}
+        self.workers: list[Worker] = []
+        write_policy(self.policy_file, policy)
+        create_usage(self.usage_file, len(policy.limits))
+        self._stack = ExitStack()
+        self._log = self._stack.enter_context(self.log_file.open("ab"))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def start(self, ordinal: int | None = 0, **variables: str) -> Worker:
+        """A new process, with a context on that card unless it is None."""
+        worker = self._stack.enter_context(Worker({**self.environment, **variables}, self._log))
+        self.workers.append(worker)
+        if ordinal is not None:
+            worker.ask("use", ordinal)
+        return worker
+
+    def usage(self, position: int = 0) -> CardUsage:
+        if (usage := read_usage(self.usage_file, len(self.policy.limits))) is None:
+            raise AliquotError(f"{self.usage_file} is damaged")
+        return usage[position]
+
+    def log(self) -> list[str]:
+        return self.log_file.read_text(errors="replace").splitlines()
