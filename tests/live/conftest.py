@@ -4,19 +4,29 @@ import pytest
 
 from aliquot.model.errors import AliquotError
 from aliquot.sandbox.control_plane import ControlPlane
-from aliquot.sandbox.programs import install_programs
+from aliquot.sandbox.programs import install, install_programs
 from tests.support.cluster import Cluster, Scheduler
 from tests.support.proxy import Proxy
+from tests.support.rig import Rig
 
 
-@pytest.fixture(scope="session")
-def programs():
+def installed(installer, *arguments):
     try:
-        return install_programs()
+        return installer(*arguments)
     except AliquotError as error:
         if os.environ.get("CI") == "true":
             raise
         pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def programs():
+    return installed(install_programs)
+
+
+@pytest.fixture(scope="session")
+def prometheus_programs():
+    return installed(install, "prometheus", "Prometheus", ["prometheus >=2.34"])
 
 
 @pytest.fixture(scope="session")
@@ -53,3 +63,25 @@ def start_scheduler(programs, tmp_path):
     for scheduler in started:
         scheduler.child.stop(patience=0)
         print(scheduler.child.log.read_text()[-4000:])
+
+
+@pytest.fixture
+def make_rig(cluster, programs, tmp_path):
+    rigs = []
+
+    def make(**machine):
+        rigs.append(Rig(cluster, programs, tmp_path, **machine))
+        return rigs[-1]
+
+    yield make
+    for rig in rigs:
+        rig.close()
+
+
+@pytest.fixture
+def rig(make_rig):
+    """Two cards of 16000 MiB, with the agent and the kubelet running."""
+    rig = make_rig()
+    rig.start_agent("--recovery-seconds=2")
+    rig.start_kubelet()
+    return rig

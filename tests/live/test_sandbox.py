@@ -3,7 +3,6 @@ import os
 import signal
 import subprocess
 import sys
-import urllib.request
 from pathlib import Path
 
 import pytest
@@ -12,6 +11,8 @@ from aliquot.sandbox.children import Child
 from tests.support.cluster import eventually
 from tests.support.objects import container, pod, workload
 from tests.support.planning import command, run
+from tests.support.rig import MIB, USED
+from tests.support.scrape import Scrape, get
 from tests.support.teams import queue
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="looks for leftover processes in /proc")
@@ -49,11 +50,14 @@ def test_the_sandbox_as_a_user_meets_it(programs, tmp_path, start_sandbox):
         flags = ["--kubeconfig", state / "kubeconfig", "--cache-dir", tmp_path / "cache"]
         return subprocess.check_output([programs / "kubectl", *flags, *arguments], text=True, timeout=60, **options)
 
+    def used():
+        pages = [Scrape(get(url)) for url in json.loads((state / "sandbox.json").read_text())["metrics"]]
+        return {pod: size for page in pages for pod, size in page.by("pod", USED).items()}
+
     sandbox = start_sandbox()
     description = json.loads((state / "sandbox.json").read_text())
     assert description["dashboard"] is None
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(description["metrics"][0]) as reply:
-        assert b"aliquot_scheduler_leader 1.0" in reply.read()
+    assert "aliquot_scheduler_leader 1.0" in get(description["metrics"][0])
     assert "another sandbox" in run("sandbox", "--dir", state).stderr
 
     printed = [line for line in sandbox.log.read_text().splitlines() if line.startswith("  ")]
@@ -61,6 +65,7 @@ def test_the_sandbox_as_a_user_meets_it(programs, tmp_path, start_sandbox):
     tried = subprocess.run(["sh", "-e"], input="\n".join(printed), text=True, env=environment, capture_output=True)
     assert tried.returncode == 0, tried.stderr
     kubectl("wait", "--for=condition=Ready", "pod/chat")
+    eventually(lambda: used() == {"chat": 3000 * MIB})
 
     kubectl("create", "-f", "-", input=json.dumps(queue("ml", 3)))
     kubectl("wait", "--for=jsonpath={.status.gpu.allocated}=0", "queues/ml")
@@ -69,7 +74,9 @@ def test_the_sandbox_as_a_user_meets_it(programs, tmp_path, start_sandbox):
 
     brief = container(gpu=4) | {"env": [{"name": "SANDBOX_RUN_SECONDS", "value": "0.5"}]}
     job = workload("Job", "train", pod("", brief, spec={"restartPolicy": "Never"}), parallelism=2, completions=2)
-    kubectl("delete", "pod", "chat")
+    kubectl("create", "-f", "-", input=json.dumps(pod("brief", gpu=1)))
+    kubectl("wait", "--for=condition=Ready", "pod/brief")
+    kubectl("delete", "pod", "brief")
     kubectl("create", "-f", "-", input=json.dumps(job))
     kubectl("wait", "--for=condition=Complete", "job/train", "--timeout=50s")
 
@@ -79,6 +86,7 @@ def test_the_sandbox_as_a_user_meets_it(programs, tmp_path, start_sandbox):
 
     sandbox = start_sandbox()
     assert "train" in kubectl("get", "jobs")
+    eventually(lambda: used() == {"chat": 3000 * MIB})
     assert processes_using(state)
     sandbox.process.kill()
     eventually(lambda: not processes_using(state), seconds=10)

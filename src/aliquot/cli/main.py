@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from aliquot.cli import plan, sandbox, scheduler, selftest, simulate
+from aliquot.cli import agent, plan, sandbox, scheduler, selftest, simulate
 from aliquot.cli.common import note
 from aliquot.model.errors import AliquotError
 
@@ -18,7 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (plan.plan, simulate.simulate, scheduler.scheduler, sandbox.sandbox, selftest.selftest):
+for command in (plan.plan, simulate.simulate, scheduler.scheduler, agent.agent, sandbox.sandbox, selftest.selftest):
     app.command()(command)
 
 

@@ -1,5 +1,6 @@
 """aliquot sandbox"""
 
+import json
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -12,19 +13,26 @@ from aliquot.model.errors import AliquotError
 if TYPE_CHECKING:
     from aliquot.sandbox.run import Ready
 
+_CHAT = {
+    "name": "chat",
+    "image": "llama",
+    "env": [{"name": "SANDBOX_MEMORY_MIB", "value": "3000"}, {"name": "SANDBOX_BUSY_PERCENT", "value": "40"}],
+    "resources": {"limits": {"nvidia.com/gpu": 1, "nvidia.com/gpumem": 4000}},
+}
 _TRY = """\
 The sandbox is ready. In another terminal:
 
   export KUBECONFIG={kubeconfig}
   alias kubectl={kubectl}
   kubectl get nodes
-  kubectl run chat --image=llama --annotations=gpu-fraction=0.25 --overrides='{{"spec": {{"schedulerName": "aliquot", \
-"containers": [{{"name": "chat", "image": "llama", "resources": {{"limits": {{"aliquot.io/slot": 1}}}}}}]}}}}'
+  kubectl run chat --image=llama --overrides={overrides}
   kubectl get pods -o wide
   kubectl get events
   aliquot plan --live
 
-Metrics are at {metrics}. Ctrl-C stops the sandbox."""
+What each container uses is at {agents}
+What is granted is at {scheduler}
+Ctrl-C stops the sandbox."""
 
 
 def sandbox(
@@ -32,7 +40,7 @@ def sandbox(
         Path | None, typer.Option("--dir", metavar="DIR", help="Keep the state here. Default: a temporary folder.")
     ] = None,
 ) -> None:
-    """Run a local control plane, stand-in GPU nodes and the scheduler until interrupted."""
+    """Run a local control plane, the scheduler, and the agent on stand-in GPU nodes, until interrupted."""
     try:
         from aliquot.sandbox.run import run_sandbox
     except ModuleNotFoundError as error:
@@ -43,7 +51,12 @@ def sandbox(
 
 def _announce(ready: "Ready") -> None:
     kubectl = shlex.quote(shlex.quote(str(ready.kubectl)))  # once for the alias, once for its use
-    print(
-        _TRY.format(kubeconfig=shlex.quote(str(ready.kubeconfig)), kubectl=kubectl, metrics=ready.metrics[0]),
-        flush=True,
+    overrides = json.dumps({"spec": {"schedulerName": "aliquot", "containers": [_CHAT]}})
+    lines = _TRY.format(
+        kubeconfig=shlex.quote(str(ready.kubeconfig)),
+        kubectl=kubectl,
+        overrides=shlex.quote(overrides),
+        scheduler=ready.metrics[0],
+        agents=" ".join(ready.metrics[1:]),
     )
+    print(lines, flush=True)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from aliquot.manifests.hami_series import Series, as_legacy, card_labels, without
 from aliquot.manifests.series import Page
+from aliquot.model.cards import Card
 
 _CARD_MEMORY = Series("hami_host_gpu_memory_used_bytes", "HostGPUMemoryUsage", "Memory in use on the card.")
 _CARD_BUSY = Series("hami_host_gpu_utilization_ratio", "HostCoreUtilization", "Percent of time the card is busy.")
@@ -33,16 +34,9 @@ class Parts(NamedTuple):
 
 
 def add_card(
-    page: Page,
-    card: tuple[str, int, str, str],
-    *,
-    used_bytes: int | None,
-    busy: float | None,
-    memory_busy: float | None,
+    page: Page, node: str, card: Card, *, used_bytes: int | None, busy: float | None, memory_busy: float | None
 ) -> None:
-    """`card` is the node, index, UUID and model."""
-    node, index, uuid, model = card
-    labels = card_labels(node, index, uuid, f"NVIDIA-{model}")  # even if the model begins with NVIDIA
+    labels = card_labels(node, card, f"NVIDIA-{card.model}")  # even if the model begins with NVIDIA
     _CARD_MEMORY.add(page, labels, used_bytes)
     _CARD_BUSY.add(page, labels, _percent(busy))
     _CARD_MEMORY_BUSY.add(page, without(labels, "node"), _percent(memory_busy))

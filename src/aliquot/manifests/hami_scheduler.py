@@ -26,7 +26,7 @@ _QUOTA_LIMIT = Series("hami_resource_quota_limit", None, "The namespace's quota,
 
 
 def add_card(page: Page, node: str, card: Card, load: Load) -> None:
-    labels = card_labels(node, card.index, card.uuid or "", card.model)
+    labels = card_labels(node, card, card.model)
     with_cores = labels | {"device_cores": str(card.cores)}
     _MEMORY_LIMIT.add(page, labels, card.memory_mib << 20)
     _CORE_LIMIT.add(page, labels, card.cores)

@@ -10,6 +10,7 @@ from importlib.metadata import version
 from typing import NamedTuple
 
 from aliquot.manifests.series import Page
+from aliquot.model.cards import Card
 
 _ZONE = {"zone": "vGPU"}
 _LEGACY_LABELS = {
@@ -50,8 +51,8 @@ def without(labels: Labels, key: str) -> dict[str, str]:
     return {other: value for other, value in labels.items() if other != key}
 
 
-def card_labels(node: str, index: int, uuid: str, device_type: str) -> dict[str, str]:
-    return {"node": node, "device_index": str(index), "device_uuid": uuid, "device_type": device_type}
+def card_labels(node: str, card: Card, device_type: str) -> dict[str, str]:
+    return {"node": node, "device_index": str(card.index), "device_uuid": card.uuid or "", "device_type": device_type}
 
 
 def add_build_info(page: Page) -> None:

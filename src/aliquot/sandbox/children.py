@@ -1,12 +1,13 @@
 """Child processes that do not outlive the sandbox."""
 
+import asyncio
 import ctypes
 import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -23,10 +24,10 @@ def free_ports(count: int) -> list[int]:
         return [sockets.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(count)]
 
 
-def _die_with_parent() -> Callable[[], object] | None:
-    """Covers the one end that cannot be caught, SIGKILL."""
+def die_with_parent() -> Callable[[], object]:
+    """For the child to call. It covers the one end that cannot be caught, SIGKILL."""
     if sys.platform != "linux":
-        return None
+        return lambda: None
     prctl = ctypes.CDLL(None).prctl
     return lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
@@ -34,7 +35,9 @@ def _die_with_parent() -> Callable[[], object] | None:
 class Child:
     """Start one only from a thread that lives as long as it should."""
 
-    def __init__(self, name: str, command: Sequence[str | Path], folder: Path) -> None:
+    def __init__(
+        self, name: str, command: Sequence[str | Path], folder: Path, environment: Mapping[str, str] | None = None
+    ) -> None:
         self.name = name
         self.log = folder / f"{name}.log"
         with self.log.open("ab") as log:
@@ -45,7 +48,8 @@ class Child:
                 stdout=log,
                 stderr=log,
                 process_group=0,
-                preexec_fn=_die_with_parent(),
+                env=environment,
+                preexec_fn=die_with_parent(),
             )
 
     def check(self) -> None:
@@ -53,12 +57,16 @@ class Child:
             raise self._failure(f"ended with status {self.process.returncode}")
 
     def wait_until(self, ready: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + _START_SECONDS
-        while not ready():
-            self.check()
-            if time.monotonic() > deadline:
-                raise self._failure(f"was not ready after {_START_SECONDS} seconds")
-            time.sleep(0.1)
+        for pause in self._pauses():
+            if ready():
+                return
+            time.sleep(pause)
+
+    async def until(self, ready: Callable[[], bool]) -> None:
+        for pause in self._pauses():
+            if await asyncio.to_thread(ready):
+                return
+            await asyncio.sleep(pause)
 
     def stop(self, patience: float = _STOP_SECONDS) -> None:
         self.process.terminate()
@@ -67,6 +75,14 @@ class Child:
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()
+
+    def _pauses(self) -> Iterator[float]:
+        """Raises once it has ended, or has had time enough to start."""
+        deadline = time.monotonic() + _START_SECONDS
+        while time.monotonic() < deadline:
+            yield 0.1
+            self.check()
+        raise self._failure(f"was not ready after {_START_SECONDS} seconds")
 
     def _failure(self, what: str) -> AliquotError:
         last_lines = self.log.read_text(errors="replace").splitlines()[-3:]

@@ -1,86 +1,118 @@
-"""Stands in for the kubelet of every node: it reports pods as started and finished, and runs nothing."""
+"""Stands in for the kubelet of every node: it admits bound pods, runs them, and completes their deletion."""
 
 import asyncio
 import logging
-import time
-from typing import Any
+from collections.abc import Callable, Sequence
 
-from msgspec import Raw, field
+from msgspec import Raw
 
+from aliquot.agent.plugin_api import CallFailed
 from aliquot.kube import watch
 from aliquot.kube.api import Api, ApiError, pod_path
-from aliquot.kube.writes import now
-from aliquot.manifests import objects
-from aliquot.manifests.lenient import decode
-from aliquot.manifests.values import decimal
+from aliquot.sandbox.host import Host
+from aliquot.sandbox.pod_life import PodLife
+from aliquot.sandbox.pod_spec import PodSpec, read_pod_spec
 
 log = logging.getLogger(__name__)
 
-RUN_SECONDS = "SANDBOX_RUN_SECONDS"
 _BOUND_PODS = watch.Collection("/api/v1/pods", "spec.nodeName!=")
 _CONCURRENT_WRITES = 8
+_SETTLE_SECONDS = 0.02  # changes that come together are written together
 
 
-class _Variable(objects.Named):
-    value: str = ""
-
-
-class _Container(objects.Named):
-    image: str = ""
-    restart_policy: str = ""
-    env: list[_Variable] = field(default_factory=list)
-
-
-class _Spec(objects.Wire):
-    containers: list[_Container]
-    init_containers: list[_Container] = field(default_factory=list)
-    restart_policy: str = ""
-
-
-class _Pod(objects.Object, kw_only=True):
-    spec: _Spec
-    status: objects.PodStatus = field(default_factory=objects.PodStatus)
+def _in_creation_order(pods: list[PodSpec]) -> None:
+    pods.sort(key=lambda pod: str(pod.meta.creation_timestamp))
 
 
 class Kubelet:
-    def __init__(self, api: Api) -> None:
+    def __init__(
+        self, api: Api, hosts: Sequence[Host], arrange: Callable[[list[PodSpec]], None] = _in_creation_order
+    ) -> None:
+        """`arrange` orders the pods that are admitted in one batch."""
         self._api = api
+        self._hosts = {host.name: host for host in hosts}
+        self._arrange = arrange
         self._writes = asyncio.Semaphore(_CONCURRENT_WRITES)
         self._tasks = asyncio.TaskGroup()
-        self._next_steps: dict[str, asyncio.Task[None]] = {}  # by pod UID
-        self._started: dict[str, tuple[float, str]] = {}
+        self._active: set[str] = set()  # the UIDs of pods that may hold devices
+        self._deleting: set[str] = set()
+        self._arrivals: list[PodSpec] = []
+        self._arrived = asyncio.Event()
+        self._lives: dict[str, asyncio.Task[None]] = {}
 
     async def run(self) -> None:
+        follower = watch.Follower(self._api, _BOUND_PODS, self._changed, self._gone)
         async with self._tasks:
-            await watch.Follower(self._api, _BOUND_PODS, self._changed, self._gone).run()
+            self._tasks.create_task(follower.run())
+            await follower.synced.wait()
+            while await self._arrived.wait():
+                self._arrived.clear()
+                batch, self._arrivals = self._arrivals, []
+                self._arrange(batch)
+                for pod in batch:
+                    await self._admit(pod)
 
     def _changed(self, raw: Raw) -> None:
-        pod = decode(raw, _Pod)
-        uid = pod.metadata.uid
-        if uid in self._next_steps:
-            self._next_steps[uid].cancel()
-        self._started.setdefault(uid, (time.monotonic(), now()))
-        self._next_steps[uid] = self._tasks.create_task(self._advance(pod))
+        pod = read_pod_spec(raw)
+        uid = pod.meta.uid
+        if pod.meta.deletion_timestamp:
+            if uid not in self._deleting:
+                self._deleting.add(uid)
+                self._tasks.create_task(self._delete(pod))
+        elif pod.finished:
+            self._end(uid)
+        elif uid not in self._active and uid not in self._lives:
+            self._active.add(uid)
+            self._arrivals.append(pod)
+            self._arrived.set()
 
     def _gone(self, uid: str) -> None:
-        self._started.pop(uid, None)
-        if task := self._next_steps.pop(uid, None):
-            task.cancel()
+        self._end(uid)
+        self._lives.pop(uid, None)
+        self._deleting.discard(uid)
 
-    async def _advance(self, pod: _Pod) -> None:
-        meta = pod.metadata
-        path = pod_path(meta.namespace, meta.name)
-        started, started_at = self._started[meta.uid]
-        identity = {"uid": meta.uid, "resourceVersion": meta.resource_version}
-        if meta.deletion_timestamp:
-            await self._write("DELETE", path, {"gracePeriodSeconds": 0, "preconditions": {"uid": meta.uid}})
-        elif pod.status.phase == "Pending":
-            status = _status(pod, started_at, running=True)
-            await self._write("PATCH", f"{path}/status", {"metadata": identity, "status": status})
-        elif pod.status.phase == "Running" and (seconds := _run_seconds(pod)) is not None:
-            await asyncio.sleep(started + seconds - time.monotonic())
-            status = _status(pod, started_at, running=False)
-            await self._write("PATCH", f"{path}/status", {"metadata": identity, "status": status})
+    def _end(self, uid: str) -> None:
+        self._active.discard(uid)
+        if (life := self._lives.get(uid)) and not life.cancelling():
+            life.cancel()
+
+    async def _admit(self, pod: PodSpec) -> None:
+        uid, host = pod.meta.uid, self._hosts.get(pod.node)
+        try:
+            for container in pod.containers:
+                if host and uid in self._active:
+                    await host.devices.allocate(uid, container.asked, self._active)
+        except CallFailed as error:
+            status = {"phase": "Failed", "reason": "UnexpectedAdmissionError", "message": f"Pod was rejected: {error}"}
+            self._lives[uid] = self._tasks.create_task(self._write_status(pod, status))
+        else:
+            if uid in self._active:
+                self._lives[uid] = self._tasks.create_task(self._live(pod, host))
+
+    async def _live(self, pod: PodSpec, host: Host | None) -> None:
+        changed = asyncio.Event()
+        life = PodLife(pod, host, changed.set)
+        async with asyncio.TaskGroup() as tasks:
+            running = tasks.create_task(life.run())
+            while changed.is_set() or not running.done():
+                await changed.wait()
+                await asyncio.sleep(_SETTLE_SECONDS)
+                changed.clear()
+                if running.done():
+                    self._active.discard(pod.meta.uid)  # before the scheduler hears of the room
+                await self._write_status(pod, life.status())
+
+    async def _delete(self, pod: PodSpec) -> None:
+        meta = pod.meta
+        self._end(meta.uid)
+        if life := self._lives.get(meta.uid):
+            await asyncio.wait([life])
+        options = {"gracePeriodSeconds": 0, "preconditions": {"uid": meta.uid}}
+        await self._write("DELETE", pod_path(meta.namespace, meta.name), options)
+
+    async def _write_status(self, pod: PodSpec, status: object) -> None:
+        path = f"{pod_path(pod.meta.namespace, pod.meta.name)}/status"
+        await self._write("PATCH", path, {"metadata": {"uid": pod.meta.uid}, "status": status})
 
     async def _write(self, method: str, path: str, body: object) -> None:
         while True:
@@ -89,33 +121,8 @@ class Kubelet:
                     await self._api.request(method, path, body)
                 return
             except ApiError as error:
-                if error.status in (404, 409):  # a newer version is on its way through the watch
+                if error.status not in (404, 409):  # else the pod has gone, or has been replaced
+                    log.warning("stand-in kubelet: %s", error)
+                if error.is_definite and error.status != 429:
                     return
-                log.warning("stand-in kubelet: %s", error)
                 await asyncio.sleep(2)
-
-
-def _run_seconds(pod: _Pod) -> float | None:
-    """A pod that is always restarted never finishes."""
-    values = (v.value for container in pod.spec.containers for v in container.env if v.name == RUN_SECONDS)
-    seconds = [float(number) for number in map(decimal, values) if number is not None]
-    return max(seconds) if seconds and pod.spec.restart_policy != "Always" else None
-
-
-def _status(pod: _Pod, started_at: str, *, running: bool) -> dict[str, Any]:
-    def container_status(container: _Container, runs: bool) -> dict[str, Any]:
-        ended = {"exitCode": 0, "reason": "Completed", "startedAt": started_at, "finishedAt": now()}
-        state = {"running": {"startedAt": started_at}} if runs else {"terminated": ended}
-        names = {"name": container.name, "image": container.image, "imageID": ""}
-        return {**names, "ready": runs, "started": runs, "restartCount": 0, "state": state}
-
-    conditions = {"Initialized": True, "ContainersReady": running, "Ready": running}
-    return {
-        "phase": "Running" if running else "Succeeded",
-        "startTime": started_at,
-        "conditions": [{"type": k, "status": str(v), "lastTransitionTime": now()} for k, v in conditions.items()],
-        "initContainerStatuses": [
-            container_status(init, running and init.restart_policy == "Always") for init in pod.spec.init_containers
-        ],
-        "containerStatuses": [container_status(container, running) for container in pod.spec.containers],
-    }

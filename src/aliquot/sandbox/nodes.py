@@ -1,27 +1,31 @@
-"""The stand-in GPU nodes, described as Aliquot's agent would describe them."""
+"""The sandbox's GPU nodes, as they are before an agent has described their cards."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from aliquot.manifests import native, nvidia
-from aliquot.model.cards import Card
+from aliquot.manifests import nvidia
 
-# Name, model, MiB of each card, number of cards.
+
+class Machine(NamedTuple):
+    name: str
+    model: str
+    memory_mib: int  # of each card, less the driver's reserve
+    cards: int
+
+
 FLEET = (
-    ("gpu-a100", "NVIDIA A100-SXM4-80GB", 81000, 4),
-    ("gpu-l40s", "NVIDIA L40S", 45000, 2),
-    ("gpu-t4", "Tesla T4", 15000, 2),
+    Machine("gpu-a100", "NVIDIA A100-SXM4-80GB", 81000, 8),
+    Machine("gpu-l40s", "NVIDIA L40S", 45000, 2),
+    Machine("gpu-t4", "Tesla T4", 15000, 2),
 )
 
 
-def gpu_node(name: str, model: str, memory_mib: int, count: int) -> dict[str, Any]:
-    cards = [Card(f"GPU-{name.removeprefix('gpu-')}-{index}", index, model, memory_mib) for index in range(count)]
-    slots = str(sum(card.slots for card in cards))
-    room = {"cpu": "64", "memory": "512Gi", "pods": "250", nvidia.GPU: slots, native.SLOT: slots}
+def node_object(name: str, model: str) -> dict[str, Any]:
+    room = {"cpu": "64", "memory": "512Gi", "pods": "250"}
     labels = {"kubernetes.io/hostname": name, "kubernetes.io/os": "linux", nvidia.PRODUCT: model.replace(" ", "-")}
     return {
         "apiVersion": "v1",
         "kind": "Node",
-        "metadata": {"name": name, "labels": labels, "annotations": {native.CARDS: native.write_cards(cards)}},
+        "metadata": {"name": name, "labels": labels},
         "status": {
             "capacity": room,
             "allocatable": room,

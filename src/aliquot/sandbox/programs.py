@@ -5,6 +5,7 @@ import fcntl
 import os
 import shutil
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import rattler
@@ -22,7 +23,12 @@ def cache_folder() -> Path:
 
 def install_programs() -> Path:
     """The folder that holds `etcd`, `kube-apiserver`, `kube-controller-manager` and `kubectl`."""
-    prefix = cache_folder() / f"kubernetes-{_KUBERNETES}"
+    return install(f"kubernetes-{_KUBERNETES}", f"etcd and Kubernetes {_KUBERNETES}", _PACKAGES)
+
+
+def install(name: str, title: str, packages: Sequence[str]) -> Path:
+    """The folder that holds the packages' programs."""
+    prefix = cache_folder() / name
     complete = prefix / ".complete"
     try:
         prefix.parent.mkdir(parents=True, exist_ok=True)
@@ -30,18 +36,18 @@ def install_programs() -> Path:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not complete.exists():
                 shutil.rmtree(prefix, ignore_errors=True)
-                asyncio.run(_install(prefix))
+                asyncio.run(_install(prefix, title, packages))
                 complete.touch()
     except Exception as error:  # rattler's errors share no base class
         cause = " ".join(str(error).split())
-        raise AliquotError(f"cannot install the control plane from conda-forge into {prefix}: {cause}") from None
+        raise AliquotError(f"cannot install {title} from conda-forge into {prefix}: {cause}") from None
     return prefix / "bin"
 
 
-async def _install(prefix: Path) -> None:
+async def _install(prefix: Path, title: str, packages: Sequence[str]) -> None:
     notes = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-    notes.print(f"Installing etcd and Kubernetes {_KUBERNETES} from conda-forge into {prefix}")
+    notes.print(f"Installing {title} from conda-forge into {prefix}")
     with notes.status("Choosing packages"):
-        records = await rattler.solve(["conda-forge"], _PACKAGES, virtual_packages=rattler.VirtualPackage.detect())
+        records = await rattler.solve(["conda-forge"], packages, virtual_packages=rattler.VirtualPackage.detect())
     notes.print(f"Downloading {len(records)} packages, {sum(record.size or 0 for record in records) >> 20} MiB")
     await rattler.install(records, prefix, cache_dir=prefix.parent / "packages", show_progress=sys.stderr.isatty())

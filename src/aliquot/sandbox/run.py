@@ -8,21 +8,23 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from aliquot.cluster.live import context_collections
 from aliquot.kube.api import Api, ApiError, connect
 from aliquot.kube.credentials import Target
-from aliquot.kube.serving import on_stop_signal, wait
+from aliquot.kube.serving import on_stop_signal, until_one_ends, wait
 from aliquot.manifests import kinds
 from aliquot.manifests.queues import queue_definition
 from aliquot.model.errors import AliquotError, InputError
 from aliquot.sandbox.children import LOOPBACK, Child, free_ports
 from aliquot.sandbox.control_plane import ControlPlane, answers
+from aliquot.sandbox.host import Host
 from aliquot.sandbox.keys import write_private
 from aliquot.sandbox.kubelet import Kubelet
-from aliquot.sandbox.nodes import FLEET, gpu_node
+from aliquot.sandbox.nodes import FLEET, node_object
 from aliquot.sandbox.programs import install_programs
 
 _DEFINITIONS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
@@ -44,58 +46,64 @@ def run_sandbox(folder: Path | None, announce: Callable[[Ready], None]) -> None:
         folder = stack.enter_context(_state_folder(folder))
         programs = install_programs()
         plane = stack.enter_context(ControlPlane(programs, folder / "control-plane"))
+        hosts = [stack.enter_context(Host(machine, folder / "nodes" / machine.name)) for machine in FLEET]
+        target = Target(str(plane.kubeconfig))
+        asyncio.run(_furnish(target))
         address = f"{LOOPBACK}:{free_ports(1)[0]}"
-        command = [
-            sys.executable,
-            "-m",
-            "aliquot",
-            "scheduler",
-            f"--kubeconfig={plane.kubeconfig}",
-            f"--listen={address}",
-        ]
-        scheduler = Child("scheduler", command, folder)
-        stack.callback(scheduler.stop)
+        flags = [f"--kubeconfig={plane.kubeconfig}", f"--listen={address}"]
+        servers = {address: Child("scheduler", [sys.executable, "-m", "aliquot", "scheduler", *flags], folder)}
+        stack.callback(servers[address].stop)
+        for host in hosts:
+            servers[host.address] = host.start_agent(plane.kubeconfig)
+            stack.callback(servers[host.address].stop)
         stack.callback(_ignore_stop_signals)  # a second Ctrl-C must not cut the clean-up short
-        ready = Ready(folder / "kubeconfig", programs / "kubectl", [f"http://{address}/metrics"])
+        ready = Ready(folder / "kubeconfig", programs / "kubectl", [f"http://{each}/metrics" for each in servers])
 
         def publish() -> None:
             write_private(ready.kubeconfig, plane.kubeconfig.read_bytes())
             write_private(folder / "sandbox.json", json.dumps({"dashboard": None, "metrics": ready.metrics}).encode())
             announce(ready)
 
-        scheduler.wait_until(lambda: answers(f"http://{address}/readyz"))
-        asyncio.run(_serve(Target(str(plane.kubeconfig)), [*plane.children, scheduler], publish))
+        asyncio.run(_serve(target, hosts, servers, plane.children, publish))
 
 
-async def _serve(target: Target, children: list[Child], publish: Callable[[], None]) -> None:
+async def _serve(
+    target: Target, hosts: list[Host], servers: dict[str, Child], others: list[Child], publish: Callable[[], None]
+) -> None:
+    """`servers` are by address. Pods are admitted only once all are ready, or those from the last run would fail."""
     stop = on_stop_signal()
+
+    async def supervise() -> None:
+        while not stop.is_set():
+            for child in (*others, *servers.values()):
+                child.check()
+            await wait(stop, 0.5)
+
+    async def run_pods(api: Api) -> None:
+        for address, server in servers.items():
+            await server.until(partial(answers, f"http://{address}/readyz"))
+        for host in hosts:
+            await host.advertised.wait()
+        publish()
+        await Kubelet(api, hosts).run()
+
     async with connect(target) as api:
-        await _furnish(api)
-        kubelet = asyncio.create_task(Kubelet(api).run())
-        try:
-            publish()
-            while not stop.is_set():
-                if kubelet.done():
-                    kubelet.result()
-                for child in children:
-                    child.check()
-                await wait(stop, 0.5)
-        finally:
-            kubelet.cancel()
+        await until_one_ends([supervise(), run_pods(api), *(host.run(api) for host in hosts)])
 
 
-async def _furnish(api: Api) -> None:
-    items = [(_DEFINITIONS, queue_definition()), *(("/api/v1/nodes", gpu_node(*node)) for node in FLEET)]
-    for path, item in items:
-        try:
-            await api.request("POST", path, item)
-        except ApiError as error:
-            if error.status != 409:  # it is there from the last run
-                raise
-    for _ in range(_SERVED_WITHIN_TRIES):
-        if kinds.QUEUE in await context_collections(api):
-            return
-        await asyncio.sleep(0.1)
+async def _furnish(target: Target) -> None:
+    nodes = (node_object(machine.name, machine.model) for machine in FLEET)
+    async with connect(target) as api:
+        for path, item in [(_DEFINITIONS, queue_definition()), *(("/api/v1/nodes", node) for node in nodes)]:
+            try:
+                await api.request("POST", path, item)
+            except ApiError as error:
+                if error.status != 409:  # it is there from the last run
+                    raise
+        for _ in range(_SERVED_WITHIN_TRIES):
+            if kinds.QUEUE in await context_collections(api):
+                return
+            await asyncio.sleep(0.1)
     raise AliquotError("the API server does not serve the Queue resource")
 
 

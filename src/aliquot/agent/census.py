@@ -1,0 +1,35 @@
+"""Who is on the node's cards: what the meter's thread is told, as one value that never changes."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from aliquot.agent.cgroups import Origin
+from aliquot.agent.store import Files
+from aliquot.model.cards import Hold
+
+
+class Tenant(NamedTuple):
+    """A running container that has a grant."""
+
+    namespace: str
+    pod: str
+    container: str
+    queue: str
+    holds: tuple[Hold, ...]  # in the order of the cards in its files
+    files: Files | None  # None if another plugin started it, so that it does not run under our shim
+    report_only: bool
+
+
+class Account(NamedTuple):
+    namespace: str
+    queue: str
+    model: str
+
+
+class Census(NamedTuple):
+    tenants: Mapping[Origin, Tenant]
+    counted_pods: frozenset[str]  # UIDs of the pods that the scheduler counts on a card
+    granted: Mapping[Account, float]  # in cards
+
+
+NOBODY = Census({}, frozenset(), {})

@@ -1,0 +1,66 @@
+"""Which pod and container a host process belongs to, told from its cgroup."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+RECHECK_SECONDS = 2.0
+
+# Anchored on the pod's UID and the ID after it, since all else varies with the runtime, the cgroup driver and the
+# reader's cgroup namespace. systemd writes the UID with underscores, and a static pod's has no separators.
+_POD = re.compile(r"(?:^|[/-])pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}|[0-9a-f]{32})(?![0-9a-z])")
+_CONTAINER = re.compile(r"(?<!conmon)[/:-]([0-9a-f]{64})(?![0-9a-z])")
+_START_TIME = 19  # among the fields of /proc/PID/stat that follow the command's name
+
+
+class Origin(NamedTuple):
+    pod_uid: str = ""  # empty outside Kubernetes
+    container_id: str = ""
+
+
+def parse(text: str) -> Origin:
+    """From the text of /proc/PID/cgroup, for cgroup v1, v2 or both."""
+    found = Origin()
+    for line in text.splitlines():
+        path = line.split(":", 2)[-1]
+        if pod := _POD.search(path):
+            container = _CONTAINER.search(path, pod.end())
+            found = Origin(pod[1].replace("_", "-"), container[1] if container else "")
+            if container:
+                break
+    return found
+
+
+class _Known(NamedTuple):
+    origin: Origin
+    start_time: bytes
+    checked: float
+
+
+class Processes:
+    """Remembers each PID with its start time, which tells a reused PID from the process that had it before."""
+
+    def __init__(self, proc_root: Path) -> None:
+        self._root = proc_root
+        self._known: dict[int, _Known] = {}
+
+    def origin(self, pid: int, now: float) -> Origin | None:
+        """None if there is no such process: it has ended, or is in a PID namespace that the agent cannot see."""
+        known = self._known.get(pid)
+        if known and now - known.checked < RECHECK_SECONDS:
+            return known.origin
+        try:
+            start_time = self._read(pid, "stat").rpartition(b")")[2].split()[_START_TIME]
+            same = known is not None and known.start_time == start_time
+            origin = known.origin if known and same else parse(self._read(pid, "cgroup").decode(errors="replace"))
+        except (OSError, IndexError):
+            return None
+        self._known[pid] = _Known(origin, start_time, now)
+        return origin
+
+    def forget_unused(self, now: float) -> None:
+        self._known = {pid: known for pid, known in self._known.items() if now - known.checked < 10 * RECHECK_SECONDS}
+
+    def _read(self, pid: int, name: str) -> bytes:
+        with open(f"{self._root}/{pid}/{name}", "rb", buffering=0) as stream:  # noqa: PTH123 - a Path costs more than the read
+            return stream.read()

@@ -1,0 +1,93 @@
+"""The last check: whether a pod's grant fits its cards beside what the node has already admitted."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from enum import StrEnum
+
+from msgspec import structs
+
+from aliquot.model.cards import Card, Hold, Load, Share, Span, peak_load
+
+Cards = Mapping[str, Card]  # by UUID, in the order of their indexes
+Loads = dict[str, Load]
+
+
+class Cause(StrEnum):
+    NO_GRANT = "NoGrant"
+    OVERFILL = "Overfill"
+    UNKNOWN_CARD = "UnknownCard"
+    UNHEALTHY_CARD = "UnhealthyCard"
+    NODE_ERROR = "NodeError"
+
+    @property
+    def needs_another_place(self) -> bool:
+        """The others may pass: a grant can still be written, and a card or a disk can recover."""
+        return self in (Cause.OVERFILL, Cause.UNKNOWN_CARD)
+
+
+class NotStarted(Exception):
+    def __init__(self, cause: Cause, message: str) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+def pod_loads(cards: Cards, holds: Iterable[Hold]) -> Loads:
+    """One pod's peak on each card. Holds that name no card of the node are left out."""
+    shares: dict[str, list[tuple[Span, Share]]] = defaultdict(list)
+    for hold in holds:
+        if hold.uuid and hold.uuid in cards:
+            shares[hold.uuid].append((hold.span, hold.share))
+    return {uuid: peak_load(cards[uuid], on_card) for uuid, on_card in shares.items()}
+
+
+def total_loads(cards: Cards, pods: Iterable[Sequence[Hold]]) -> Loads:
+    total = dict.fromkeys(cards, Load())
+    for holds in pods:
+        for uuid, load in pod_loads(cards, holds).items():
+            total[uuid] = total[uuid].plus(load)
+    return total
+
+
+def on_named_cards(cards: Cards, holds: Sequence[Hold], promised: Loads) -> tuple[Hold, ...]:
+    """The holds, each with a UUID and an amount. One that leaves the choice to the node gets a card to itself."""
+    by_index = {card.index: uuid for uuid, card in cards.items()}
+    named: list[Hold] = []
+    for hold in sorted(holds, key=lambda hold: (hold.uuid is None and hold.index is None, hold.span)):
+        if hold.uuid is None and hold.index is None:
+            uuid: str | None = _free_card(cards, hold, named, promised)
+        else:
+            uuid = hold.uuid or by_index.get(hold.index or 0)
+        if uuid is None or uuid not in cards:
+            where = hold.uuid or f"card {hold.index}"
+            raise NotStarted(Cause.UNKNOWN_CARD, f"the grant names {where}, which this node does not offer")
+        if hold.container and any((other.container, other.uuid) == (hold.container, uuid) for other in named):
+            raise NotStarted(Cause.NO_GRANT, f"the grant of container {hold.container} names {uuid} twice")
+        named.append(_placed(hold, cards[uuid]))
+    return tuple(named)
+
+
+def check_room(cards: Cards, holds: Sequence[Hold], admitted: Loads) -> None:
+    for uuid, load in pod_loads(cards, holds).items():
+        card, others = cards[uuid], admitted[uuid]
+        sizes = (card.memory_mib, card.cores, card.slots)
+        for unit, wanted, held, size in zip((" MiB", "% of compute", " slots"), load, others, sizes, strict=True):
+            if wanted and wanted + held > size:
+                cause = f"the grant takes {wanted}{unit} of {uuid}, where other pods hold {held} of {size}"
+                raise NotStarted(Cause.OVERFILL, cause)
+
+
+def _placed(hold: Hold, card: Card) -> Hold:
+    share = Share(hold.share.memory_on(card.memory_mib), cores=hold.share.cores)
+    return structs.replace(hold, share=share, uuid=card.uuid, index=None)
+
+
+def _free_card(cards: Cards, hold: Hold, earlier: list[Hold], promised: Loads) -> str:
+    """The pod's own cards come first, so that a later container reuses an init container's."""
+    own = {other.uuid for other in earlier}
+    for uuid in sorted(cards, key=lambda uuid: uuid not in own):
+        card = cards[uuid]
+        if card.healthy and not promised[uuid].slots:
+            load = pod_loads(cards, [*earlier, _placed(hold, card)])[uuid]
+            if load.fits(card):
+                return uuid
+    raise NotStarted(Cause.OVERFILL, f"container {hold.container} was granted a whole card, and none is free")

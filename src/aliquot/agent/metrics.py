@@ -1,0 +1,101 @@
+"""The agent's Prometheus series. docs/metrics.md describes them."""
+
+from collections.abc import Iterator, Mapping
+
+from aliquot.agent.hardware import Readings
+from aliquot.agent.last_check import Cause
+from aliquot.agent.meter import CardReading, ShareReading
+from aliquot.manifests import hami_monitor, hami_series
+from aliquot.manifests.series import Page
+from aliquot.model.cards import ALL_CORES
+
+_MEANINGS = {
+    "container_gpu_memory_used_bytes": "Memory that the container's processes hold on the card.",
+    "container_gpu_memory_limit_bytes": "Memory that the container was granted on the card.",
+    "container_gpu_memory_untracked_bytes": "What the driver shows for the container, less what the shim counts.",
+    "container_gpu_memory_refusals_total": "Allocations that the shim refused.",
+    "container_gpu_memory_overruns_total": "Allocations past the grant that were let through, under report-only.",
+    "container_gpu_utilization_ratio": "Compute used, summed over the container's processes.",
+    "container_gpu_compute_limit_ratio": "Compute that the container was granted, where it has a limit.",
+    "container_gpu_compute_limit_enforced": "1 if the container is held to its compute limit.",
+    "gpu_memory_size_bytes": "The card's memory, less the driver's reserve.",
+    "gpu_memory_used_bytes": "Memory in use on the card, less the driver's reserve.",
+    "gpu_memory_outside_bytes": "Memory held by processes outside Kubernetes, or in pods that asked for no GPU.",
+    "gpu_utilization_ratio": "Part of the time in which the card runs a kernel.",
+    "gpu_healthy": "1 while the card takes new containers.",
+    "gpu_xid_errors_total": "Xids that the driver reported.",
+    "gpu_granted_seconds_total": "Card-seconds granted.",
+    "gpu_used_seconds_total": "Card-seconds of compute used.",
+    "agent_refused_starts_total": "Times that the agent did not let a container start.",
+}
+
+
+def make_page(node: str, readings: Readings, refusals: Mapping[Cause, int], *, hami: bool) -> Page:
+    page = Page()
+    for name, labels, value in _figures(node, readings, refusals):
+        page.add(f"aliquot_{name}", _MEANINGS[name], labels, value)
+    if hami:
+        hami_series.add_build_info(page)
+        for card, used_bytes, _, load in readings.cards:
+            hami_monitor.add_card(page, node, card, used_bytes=used_bytes, busy=load.busy, memory_busy=load.memory_busy)
+        for share in readings.shares:
+            _add_hami_share(page, share)
+    return page
+
+
+def _figures(
+    node: str, readings: Readings, refusals: Mapping[Cause, int]
+) -> Iterator[tuple[str, dict[str, str], float | None]]:
+    for card in readings.cards:
+        labels = {"node": node, "uuid": card.card.uuid or "", "model": card.card.model}
+        yield from ((f"gpu_{name}", labels, value) for name, value in _card_figures(card))
+    for share in readings.shares:
+        tenant, uuid = share.tenant, share.hold.uuid or ""
+        labels = {"namespace": tenant.namespace, "pod": tenant.pod, "container": tenant.container, "uuid": uuid}
+        yield from ((f"container_gpu_{name}", labels, value) for name, value in _container_figures(share))
+    for (uuid, code), times in readings.xids.items():
+        yield "gpu_xid_errors_total", {"node": node, "uuid": uuid, "xid": str(code)}, times
+    for name, totals in (("granted", readings.granted_seconds), ("used", readings.used_seconds)):
+        for account, seconds in totals.items():
+            yield f"gpu_{name}_seconds_total", account._asdict(), round(seconds, 3)
+    for cause, times in refusals.items():
+        yield "agent_refused_starts_total", {"reason": cause.value}, times
+
+
+def _card_figures(reading: CardReading) -> Iterator[tuple[str, float | None]]:
+    yield "memory_size_bytes", reading.card.memory_mib << 20
+    yield "memory_used_bytes", reading.used_bytes
+    yield "memory_outside_bytes", reading.outside_bytes
+    yield "utilization_ratio", reading.load.busy
+    yield "healthy", reading.card.healthy
+
+
+def _container_figures(reading: ShareReading) -> Iterator[tuple[str, float | None]]:
+    tenant, share, usage = reading.tenant, reading.hold.share, reading.usage
+    yield "memory_used_bytes", reading.used_bytes
+    yield "memory_limit_bytes", share.memory_mib << 20
+    yield "memory_untracked_bytes", reading.untracked_bytes
+    yield "utilization_ratio", None if reading.busy is None else round(reading.busy, 4)
+    if usage:
+        yield "memory_refusals_total", usage.refusals
+        yield "memory_overruns_total", usage.overruns
+    if 0 < share.cores < ALL_CORES:
+        yield "compute_limit_ratio", share.cores / ALL_CORES
+        if tenant.files:
+            yield "compute_limit_enforced", usage is not None and reading.busy is not None and not tenant.report_only
+
+
+def _add_hami_share(page: Page, reading: ShareReading) -> None:
+    tenant, usage, parts = reading.tenant, reading.usage, None
+    if usage and reading.untracked_bytes is not None:
+        buffers = usage.used_bytes - usage.context_bytes
+        parts = hami_monitor.Parts(usage.context_bytes, max(reading.untracked_bytes, 0), buffers)
+    hami_monitor.add_container(
+        page,
+        (tenant.namespace, tenant.pod, tenant.container, reading.position, reading.hold.uuid or ""),
+        limit_bytes=reading.hold.share.memory_mib << 20,
+        used_bytes=reading.used_bytes,
+        parts=parts,
+        busy=reading.busy,
+        idle_seconds=reading.idle_seconds,
+    )

@@ -1,0 +1,184 @@
+"""The agent's process: its start, the loop that keeps the node's state true, and its endpoints."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+
+from aiohttp import web
+from msgspec import Raw
+from prometheus_client import ProcessCollector
+
+from aliquot.agent import libraries
+from aliquot.agent.cdi import Specs
+from aliquot.agent.cgroups import Processes
+from aliquot.agent.checkpoint import RESOURCES, Checkpoint
+from aliquot.agent.faults import Faults
+from aliquot.agent.hardware import Hardware
+from aliquot.agent.inventory import Inventory
+from aliquot.agent.last_check import Cards
+from aliquot.agent.meter import Meter
+from aliquot.agent.metrics import make_page
+from aliquot.agent.notices import Notices
+from aliquot.agent.nvml import Nvml
+from aliquot.agent.plugin import Plugin, device_health
+from aliquot.agent.settings import Settings
+from aliquot.agent.starter import Starter
+from aliquot.agent.store import Store, locked
+from aliquot.agent.tenants import Tenants
+from aliquot.agent.withholding import Withholding
+from aliquot.kube import watch
+from aliquot.kube.api import Api, connect
+from aliquot.kube.serving import metrics_page, on_stop_signal, serving, until_one_ends
+from aliquot.manifests import native, objects
+from aliquot.manifests.lenient import decode
+from aliquot.model.errors import AliquotError
+
+log = logging.getLogger(__name__)
+
+PORT = 9394
+_FIRST_CONTACT_SECONDS = 10
+_SETTLE_SECONDS = 0.1  # changes that come together are dealt with together
+_REPORT_ONLY = watch.Collection(f"/api/v1/namespaces?labelSelector={native.ENFORCEMENT}%3D{native.REPORT_ONLY}")
+
+
+async def run_agent(settings: Settings) -> None:
+    stop = on_stop_signal()
+    with ExitStack() as stack:
+        nvml = stack.enter_context(Nvml())
+        store = Store(settings.state_folder)
+        try:
+            stack.enter_context(locked(settings.state_folder))
+            store.install(libraries.shim_library())
+            settings.cdi_folders[-1].mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise AliquotError(f"cannot write {error.filename or settings.state_folder}: {error.strerror}") from None
+        async with connect(settings.target) as api:
+            await _Agent(settings, api, nvml, store).run(stop)
+    log.info("stopped")
+
+
+class _Agent:
+    def __init__(self, settings: Settings, api: Api, nvml: Nvml, store: Store) -> None:
+        self._settings = settings
+        self._api = api
+        self._changed = asyncio.Event()
+        specs = Specs(settings.cdi_folders)
+        self._checkpoint = Checkpoint(settings.plugin_folder)
+        self._tenants = Tenants(store, specs, self._changed.set)
+        self._notices = Notices(api, settings.node)
+        self._starter = Starter(self._checkpoint, self._tenants, self._notices)
+        self._plugins = [Plugin(resource, settings.plugin_folder, self._starter.start) for resource in RESOURCES]
+        self._withholding = Withholding()
+        self._surveyed = asyncio.Event()
+        self._process = ProcessCollector(registry=None)
+        self._report_only: dict[str, str] = {}  # namespaces, by UID
+        loop = asyncio.get_running_loop()
+        faults = Faults(settings.state_folder, settings.recovery_seconds)
+        self._hardware = Hardware(
+            Inventory(nvml, faults, specs, settings.ignored_xids),
+            Meter(nvml, Processes(settings.proc_root), time.monotonic()),
+            lambda cards, outside: loop.call_soon_threadsafe(self._cards_surveyed, cards, outside),
+        )
+
+    async def run(self, stop: asyncio.Event) -> None:
+        node = self._settings.node
+        watches: list[tuple[watch.Collection, Callable[[Raw], None], Callable[[str], None]]] = [
+            (watch.Collection("/api/v1/pods", f"spec.nodeName={node}"), self._pod_changed, self._tenants.pod_gone),
+            (watch.Collection(watch.NODES.path, f"metadata.name={node}"), self._notices.node_changed, lambda _: None),
+            (_REPORT_ONLY, self._namespace_changed, self._namespace_gone),
+        ]
+        # A wrong address, role or node name fails now, and loudly.
+        await self._api.get(f"{watch.NODES.path}/{node}", seconds=_FIRST_CONTACT_SECONDS)
+        for collection, _, _ in watches:
+            params = {"limit": "1", "fieldSelector": collection.field_selector}
+            await self._api.get(collection.path, params, seconds=_FIRST_CONTACT_SECONDS)
+        followers = [watch.Follower(self._api, *arguments) for arguments in watches]
+        routes = {"/healthz": self._health, "/readyz": self._ready, "/metrics": self._scrape}
+        async with serving(routes, self._settings.listen, PORT) as address:
+            log.info("started", extra={"address": address, "node": node})
+            jobs = [*(follower.run() for follower in followers), self._notices.run(), self._serve(followers)]
+            await until_one_ends([stop.wait(), *jobs])
+
+    async def _serve(self, followers: list[watch.Follower]) -> None:
+        for follower in followers:
+            await follower.synced.wait()
+        # The first survey must know whose pods these are, or their memory would seem to be held outside Kubernetes.
+        self._hardware.census = self._tenants.census()
+        with self._hardware:
+            await self._surveyed.wait()
+            self._starter.restore()
+            await until_one_ends([self._keep_up(), *map(self._register, self._plugins)])
+
+    async def _register(self, plugin: Plugin) -> None:
+        """Once the kubelet advertises a slot, the scheduler trusts the node's cards, so those come first."""
+        await self._notices.published.wait()
+        await plugin.run()
+
+    async def _keep_up(self) -> None:
+        while True:
+            self._changed.clear()
+            try:
+                self._tenants.adopt_started(self._checkpoint.latest())
+                self._notices.keep_only(self._tenants.pods.keys())
+                self._hardware.census = self._tenants.census()
+                self._offer()
+                self._tenants.tidy()
+            except OSError as error:
+                log.error("cannot keep the node's files", extra={"error": str(error)})
+            await self._changed.wait()
+            await asyncio.sleep(_SETTLE_SECONDS)
+
+    def _offer(self) -> None:
+        cards, entries = self._tenants.cards, self._checkpoint.latest()
+        self._notices.publish(self._withholding.offered(cards))
+        total = sum(card.slots for card in cards.values())
+        healthy = sum(card.slots for card in cards.values() if card.healthy)
+        for plugin in self._plugins:
+            ours = (e for e in entries if e.resource == plugin.resource and e.pod_uid in self._tenants.pods)
+            plugin.offer(device_health({name for entry in ours for name in entry.ids}, total, healthy))
+
+    def _cards_surveyed(self, cards: Cards, outside_bytes: Mapping[str, int] | None) -> None:
+        withheld = outside_bytes is not None and self._withholding.observe(outside_bytes)
+        if withheld or cards != self._tenants.cards:
+            self._tenants.cards = cards
+            self._changed.set()
+        self._surveyed.set()
+
+    def _pod_changed(self, raw: Raw) -> None:
+        try:
+            self._tenants.pod_changed(raw)
+        except Exception:  # one pod that cannot be read stays unknown, and stops no other
+            log.exception("cannot read a pod")
+
+    def _namespace_changed(self, raw: Raw) -> None:
+        meta = decode(raw, objects.Object).metadata
+        self._report_only[meta.uid] = meta.name
+        self._tenants.set_report_only(set(self._report_only.values()))
+
+    def _namespace_gone(self, uid: str) -> None:
+        self._report_only.pop(uid, None)
+        self._tenants.set_report_only(set(self._report_only.values()))
+
+    async def _health(self, _: web.Request) -> web.Response:
+        if self._surveyed.is_set() and self._hardware.is_stuck:
+            return web.Response(status=503, text="the driver does not answer\n")
+        return web.Response(text="ok\n")
+
+    async def _ready(self, _: web.Request) -> web.Response:
+        if not self._notices.published.is_set():
+            return web.Response(status=503, text="the node's cards are not published yet\n")
+        if waiting := [plugin.resource for plugin in self._plugins if not plugin.is_registered]:
+            return web.Response(status=503, text=f"the kubelet has not taken {' or '.join(waiting)}\n")
+        return web.Response(text="ok\n")
+
+    async def _scrape(self, request: web.Request) -> web.Response:
+        try:
+            readings = await self._hardware.read()
+        except TimeoutError:
+            return web.Response(status=503, text="the driver does not answer\n")
+        settings, refusals = self._settings, dict(self._notices.refusals)
+        make = partial(make_page, settings.node, readings, refusals, hami=settings.hami_metrics)
+        return await metrics_page(request, make, self._process)

@@ -1,0 +1,99 @@
+"""One stand-in GPU machine: its driver, device manager and runtime, and how to start the real agent on it."""
+
+import asyncio
+import logging
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import Self
+
+import ryaml
+
+from aliquot.agent.checkpoint import RESOURCES
+from aliquot.kube import watch
+from aliquot.kube.api import Api, ApiError
+from aliquot.manifests import nvidia
+from aliquot.sandbox.children import LOOPBACK, Child, free_ports
+from aliquot.sandbox.device_manager import DeviceManager
+from aliquot.sandbox.driver import StandInCard, StandInDriver, card_uuid
+from aliquot.sandbox.nodes import Machine
+from aliquot.sandbox.runtime import Runtime
+
+log = logging.getLogger(__name__)
+
+_RESERVE_MIB = 512
+
+
+class Host:
+    """A context manager. Making one is like booting the machine: of `folder`, only what a disk would hold is kept."""
+
+    def __init__(self, machine: Machine, folder: Path) -> None:
+        self.name = machine.name
+        self.folder = folder
+        self.address = f"{LOOPBACK}:{free_ports(1)[0]}"  # the agent's
+        self.uuids = [card_uuid(machine.name, index) for index in range(machine.cards)]
+        for name in ("cdi", "proc", "driver"):
+            shutil.rmtree(folder / name, ignore_errors=True)
+        for name in ("cdi", "proc", "driver", "logs", "device-plugins"):
+            (folder / name).mkdir(parents=True, exist_ok=True)
+        cards = [StandInCard(uuid, machine.model, machine.memory_mib, reserve_mib=_RESERVE_MIB) for uuid in self.uuids]
+        self.driver = StandInDriver.create(folder / "driver", cards)
+        self.runtime = Runtime(folder, self.driver, self.uuids)
+        self._describe_cards()
+        # A socket's path may have 107 bytes, so its folder goes by a short name, whatever its real one.
+        self._descriptor = os.open(folder / "device-plugins", os.O_RDONLY | os.O_DIRECTORY)
+        self.plugin_folder = Path(f"/proc/{os.getpid()}/fd/{self._descriptor}")
+        self.advertised = asyncio.Event()  # the node's status shows devices of both resources
+        self._devices_changed = asyncio.Event()
+        self.devices = DeviceManager(self.plugin_folder, self._devices_changed.set)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._descriptor)
+
+    def start_agent(self, kubeconfig: Path, *more_flags: str) -> Child:
+        flags = {
+            "node": self.name,
+            "kubeconfig": kubeconfig,
+            "listen": self.address,
+            "state-dir": self.folder / "agent",
+            "device-plugin-dir": self.plugin_folder,
+            "cdi-dir": self.runtime.cdi_folder,
+            "proc-root": self.runtime.proc_root,
+        }
+        command = [sys.executable, "-m", "aliquot", "agent", *(f"--{flag}={value}" for flag, value in flags.items())]
+        return Child("agent", [*command, *more_flags], self.folder, {**os.environ, **self.driver.environment()})
+
+    async def run(self, api: Api) -> None:
+        """Serve device plugins, and show their devices in the node's status."""
+        await self.devices.start()
+        try:
+            while await self._devices_changed.wait():
+                self._devices_changed.clear()
+                room = {"capacity": self.devices.capacity(), "allocatable": self.devices.allocatable()}
+                try:
+                    await api.request("PATCH", f"{watch.NODES.path}/{self.name}/status", {"status": room})
+                except ApiError as error:
+                    if error.status != 404:  # else the node has been deleted
+                        log.warning("stand-in kubelet: %s", error)
+                        await asyncio.sleep(2)
+                        self._devices_changed.set()
+                        continue
+                if all(map(room["allocatable"].get, RESOURCES)):
+                    self.advertised.set()
+        finally:
+            await self.devices.stop()
+
+    def _describe_cards(self) -> None:
+        """As `nvidia-ctk cdi generate` does: each card by its index and by its UUID."""
+        devices = [
+            {"name": name, "containerEdits": {"deviceNodes": [{"path": f"/dev/nvidia{index}"}]}}
+            for index, uuid in enumerate(self.uuids)
+            for name in (str(index), uuid)
+        ]
+        shared = {"deviceNodes": [{"path": "/dev/nvidiactl"}], "env": ["NVIDIA_VISIBLE_DEVICES=void"]}
+        spec = {"cdiVersion": "0.5.0", "kind": nvidia.GPU, "devices": devices, "containerEdits": shared}
+        (self.runtime.cdi_folder / "nvidia.yaml").write_text(ryaml.dumps(spec))

@@ -1,0 +1,123 @@
+"""One pod on a stand-in node: its containers start in order and restart by its policy, and its status says so."""
+
+import asyncio
+import math
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+from aliquot.agent.plugin_api import CallFailed
+from aliquot.kube.writes import now
+from aliquot.sandbox.host import Host
+from aliquot.sandbox.pod_spec import ContainerSpec, PodSpec
+from aliquot.sandbox.proc_folder import container_cgroup
+from aliquot.sandbox.runtime import Bundle, NotCreated
+
+_FIRST_PAUSE = 0.25
+_LONGEST_PAUSE = 8.0
+
+
+class PodLife:
+    """With no `host`, its node has no agent, and nothing is really run."""
+
+    def __init__(self, pod: PodSpec, host: Host | None, changed: Callable[[], None]) -> None:
+        self.phase = "Pending"
+        self._pod = pod
+        self._host = host
+        self._changed = changed
+        self._began = now()
+        self._states: dict[str, dict[str, Any]] = {}
+        self._ids: dict[str, list[str]] = {container.name: [] for container in pod.containers}  # one for each run
+        self._started = {container.name: asyncio.Event() for container in pod.containers}
+        self._initialized = False
+
+    async def run(self) -> None:
+        self._changed()
+        async with asyncio.TaskGroup() as tasks:
+            lasting: dict[str, asyncio.Task[bool]] = {}
+            succeeded = await self._run_all(tasks, lasting)
+            for sidecar in lasting.values():
+                sidecar.cancel()
+        self.phase = "Succeeded" if succeeded else "Failed"
+        self._changed()
+
+    def status(self) -> dict[str, Any]:
+        containers = self._pod.containers
+        ready = all("running" in self._states.get(c.name, ()) for c in containers if not c.asked.span.transient)
+        conditions = {"Initialized": self._initialized, "ContainersReady": ready, "Ready": ready}
+        return {
+            "phase": self.phase,
+            "startTime": self._began,
+            "conditions": [{"type": k, "status": str(v), "lastTransitionTime": now()} for k, v in conditions.items()],
+            "initContainerStatuses": [self._status_of(c) for c in containers if not c.is_app],
+            "containerStatuses": [self._status_of(c) for c in containers if c.is_app],
+        }
+
+    async def _run_all(self, tasks: asyncio.TaskGroup, sidecars: dict[str, asyncio.Task[bool]]) -> bool:
+        for container in (container for container in self._pod.containers if not container.is_app):
+            if not container.asked.span.transient:
+                sidecars[container.name] = tasks.create_task(self._keep_running(container))
+                await self._started[container.name].wait()
+            elif not await self._keep_running(container):
+                return False
+        self._initialized = True
+        apps = {c.name: tasks.create_task(self._keep_running(c)) for c in self._pod.containers if c.is_app}
+        for name in apps:
+            await self._started[name].wait()
+        self.phase = "Running"
+        self._changed()
+        return all([await app for app in apps.values()])
+
+    async def _keep_running(self, container: ContainerSpec) -> bool:
+        """Whether it succeeded, once it will not be started again."""
+        pause, is_sidecar = _FIRST_PAUSE, not (container.is_app or container.asked.span.transient)
+        while True:
+            try:
+                status = await self._run_once(container, await self._create(container))
+            except (CallFailed, NotCreated) as error:
+                self._set(container, {"waiting": {"reason": "CreateContainerError", "message": str(error)}})
+            else:
+                if not status or (self._pod.restart_policy == "Never" and not is_sidecar):
+                    return not status
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    async def _create(self, container: ContainerSpec) -> Bundle | None:
+        if container.problem:
+            raise NotCreated(container.problem)
+        if self._host is None:
+            return None
+        return self._host.runtime.create(await self._host.devices.pre_start(self._pod.meta.uid, container.asked))
+
+    async def _run_once(self, container: ContainerSpec, bundle: Bundle | None) -> int:
+        meta, started, status = self._pod.meta, now(), 0
+        self._ids[container.name].append(container_id := secrets.token_hex(32))
+        self._set(container, {"running": {"startedAt": started}})
+        self._started[container.name].set()
+        try:
+            async with asyncio.timeout(container.seconds if container.seconds < math.inf else None):
+                if self._host and bundle and container.work:
+                    name = f"{meta.namespace}_{meta.name[:100]}_{container.name}"
+                    cgroup = container_cgroup(meta.uid, container_id)
+                    status = await self._host.runtime.run(name, cgroup, bundle, container.work) or 1
+                else:
+                    await asyncio.Event().wait()
+        except TimeoutError:
+            pass
+        finally:
+            ended = {"exitCode": status, "reason": "Error" if status else "Completed"}
+            self._set(container, {"terminated": {**ended, "startedAt": started, "finishedAt": now()}})
+        return status
+
+    def _set(self, container: ContainerSpec, state: dict[str, Any]) -> None:
+        if self._states.get(container.name) != state:
+            self._states[container.name] = state
+            self._changed()
+
+    def _status_of(self, container: ContainerSpec) -> dict[str, Any]:
+        ids = self._ids[container.name]
+        state = self._states.get(container.name, {"waiting": {"reason": "ContainerCreating"}})
+        runs = "running" in state
+        status = {"name": container.name, "image": container.image, "imageID": "", "state": state}
+        identity = {"containerID": f"containerd://{ids[-1]}"} if ids else {}
+        return {**status, **identity, "ready": runs, "started": runs, "restartCount": max(len(ids) - 1, 0)}

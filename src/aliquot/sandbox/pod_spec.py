@@ -1,0 +1,104 @@
+"""What the stand-in kubelet reads of a pod, and the variables that tell a container how to behave."""
+
+import math
+from typing import NamedTuple
+
+from msgspec import Raw, field
+
+from aliquot.manifests import objects
+from aliquot.manifests.containers import Container, read_containers
+from aliquot.manifests.lenient import decode
+from aliquot.manifests.values import Malformed, decimal
+from aliquot.model.cards import APP, MAX_CARD_MIB
+
+_MEMORY_MIB = "SANDBOX_MEMORY_MIB"
+_BUSY_PERCENT = "SANDBOX_BUSY_PERCENT"
+_WORKERS = "SANDBOX_WORKERS"
+_RUN_SECONDS = "SANDBOX_RUN_SECONDS"
+_MOST = {_MEMORY_MIB: MAX_CARD_MIB, _BUSY_PERCENT: 100, _WORKERS: 64, _RUN_SECONDS: 10**9}
+_INIT_WORK_SECONDS = 15  # long enough to be scraped
+
+
+class Work(NamedTuple):
+    """The arguments of `workload`."""
+
+    memory_mib: float
+    busy_percent: float
+    workers: int
+
+
+class ContainerSpec(NamedTuple):
+    asked: Container
+    image: str
+    work: Work | None  # None: no process is started
+    seconds: float  # after which it succeeds
+    problem: str
+
+    @property
+    def name(self) -> str:
+        return self.asked.name
+
+    @property
+    def is_app(self) -> bool:
+        return self.asked.span == APP
+
+
+class PodSpec(NamedTuple):
+    meta: objects.Meta
+    node: str
+    finished: bool
+    restart_policy: str
+    containers: list[ContainerSpec]  # init containers first
+
+
+class _Variable(objects.Named):
+    value: str = ""
+
+
+class _Container(objects.Named):
+    image: str = ""
+    env: list[_Variable] = field(default_factory=list)
+
+
+class _Spec(objects.Wire):
+    containers: list[_Container] = field(default_factory=list)
+    init_containers: list[_Container] = field(default_factory=list)
+    restart_policy: str = ""
+
+
+class _Pod(objects.Wire):
+    spec: _Spec
+
+
+def read_pod_spec(raw: Raw) -> PodSpec:
+    source, spec = decode(raw, objects.Pod), decode(raw, _Pod).spec
+    pairs = zip(read_containers(source.spec, []), spec.init_containers + spec.containers, strict=True)
+    containers = [_read_container(*pair) for pair in pairs]
+    longest = max((c.seconds for c in containers if c.is_app and c.seconds < math.inf), default=math.inf)
+    for position, container in enumerate(containers):
+        if container.asked.span.transient:
+            usual = _INIT_WORK_SECONDS if container.work else 0
+            seconds = usual if container.seconds == math.inf else container.seconds
+        else:
+            ends = container.is_app and spec.restart_policy != "Always"
+            seconds = min(container.seconds, longest) if ends else math.inf
+        containers[position] = container._replace(seconds=seconds)
+    finished = source.status.phase in ("Succeeded", "Failed")
+    return PodSpec(source.metadata, source.spec.node_name, finished, spec.restart_policy, containers)
+
+
+def _read_container(asked: Container, source: _Container) -> ContainerSpec:
+    try:
+        given = {variable.name: _number(variable) for variable in source.env if variable.name in _MOST}
+    except Malformed as error:
+        return ContainerSpec(asked, source.image, None, math.inf, str(error))
+    work = Work(given.get(_MEMORY_MIB, 0), given.get(_BUSY_PERCENT, 0), int(given.get(_WORKERS, 0)))
+    works = _MEMORY_MIB in given or _BUSY_PERCENT in given
+    return ContainerSpec(asked, source.image, work if works else None, given.get(_RUN_SECONDS, math.inf), "")
+
+
+def _number(variable: _Variable) -> float:
+    number, most = decimal(variable.value), _MOST[variable.name]
+    if number is None or not 0 <= number <= most:
+        raise Malformed.value(variable.name, variable.value, f"a number from 0 to {most}")
+    return float(number)

@@ -1,0 +1,108 @@
+"""Stands in for the container runtime: it resolves CDI devices as containerd does, and starts a plain process.
+
+That process has no mount namespace, so what would be mounted is named to it in its environment instead.
+"""
+
+import asyncio
+import os
+import re
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ryaml
+
+from aliquot.agent import libraries, plugin_api
+from aliquot.agent.store import PRELOAD
+from aliquot.sandbox import proc_folder
+from aliquot.sandbox.children import die_with_parent
+from aliquot.sandbox.driver import StandInDriver
+from aliquot.sandbox.pod_spec import Work
+
+_CARD_NODE = re.compile(r"/dev/nvidia([0-9]+)")
+
+
+class NotCreated(Exception):
+    pass
+
+
+class Bundle(NamedTuple):
+    """What a container is created with."""
+
+    variables: dict[str, str]
+    mounts: dict[str, Path]  # by the path inside
+    cards: list[str]  # the UUIDs of the cards whose device nodes it has
+
+
+class Runtime:
+    def __init__(self, folder: Path, driver: StandInDriver, uuids: Sequence[str]) -> None:
+        self.cdi_folder = folder / "cdi"
+        self.proc_root = folder / "proc"
+        self.log_folder = folder / "logs"
+        self._driver = driver
+        self._uuids = uuids
+
+    def create(self, allocations: Sequence[plugin_api.Message]) -> Bundle:
+        """Raises NotCreated."""
+        bundle = Bundle({variable.name: variable.value for each in allocations for variable in each.envs}, {}, [])
+        for edits in self._edits([device.name for each in allocations for device in each.cdi_devices]):
+            bundle.variables.update(variable.split("=", 1) for variable in edits.get("env", ()))
+            bundle.mounts.update((m["containerPath"], Path(m["hostPath"])) for m in edits.get("mounts", ()))
+            nodes = (_CARD_NODE.fullmatch(node["path"]) for node in edits.get("deviceNodes", ()))
+            bundle.cards.extend(self._uuids[int(node[1])] for node in nodes if node)
+        for source in bundle.mounts.values():
+            if not source.exists():
+                raise NotCreated(f"cannot mount {source}: no such file")
+        return bundle
+
+    async def run(self, name: str, cgroup: str, bundle: Bundle, work: Work) -> int:
+        """The exit status. When it ends or is cancelled, so does every process of the container."""
+        command = ["-m", "aliquot.sandbox.workload", *map(str, (self.proc_root, cgroup, len(bundle.cards), *work))]
+        with (self.log_folder / f"{name}.log").open("ab") as log:
+            process = await asyncio.create_subprocess_exec(
+                sys.executable,
+                *command,
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=self._environment(bundle),
+                process_group=0,
+                preexec_fn=die_with_parent(),
+            )
+        try:
+            status = await process.wait()
+            return status if status >= 0 else 128 - status
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            await process.wait()
+            proc_folder.remove(self.proc_root, cgroup)
+
+    def _environment(self, bundle: Bundle) -> dict[str, str]:
+        environment = {**os.environ, **bundle.variables, **self._driver.environment(visible=bundle.cards)}
+        if preload := bundle.mounts.get(PRELOAD):
+            inside = libraries.CONTAINER_POLICY, libraries.CONTAINER_USAGE, preload.read_text().strip()
+            environment |= libraries.shim_environment(*(bundle.mounts[path] for path in inside))
+        return environment
+
+    def _edits(self, names: Sequence[str]) -> list[Any]:
+        """Those of each device, after those of its spec. The specs are read anew for each container."""
+        specs = list(filter(None, map(_read_spec, self.cdi_folder.iterdir()))) if names else []
+        edits: list[Any] = []
+        for name in names:
+            found = [(s, device) for s in specs for device in s["devices"] if f"{s['kind']}={device['name']}" == name]
+            if len(found) != 1:
+                raise NotCreated(f"unresolvable CDI device {name}")
+            edits += [part for each in found[0] if (part := each.get("containerEdits", {})) not in edits]
+        return edits
+
+
+def _read_spec(path: Path) -> Any:
+    with suppress(OSError, ValueError, ryaml.InvalidYamlError):
+        spec = ryaml.loads(path.read_text()) if path.suffix in (".json", ".yaml") else None
+        if isinstance(spec, dict) and spec.keys() >= {"cdiVersion", "kind", "devices"}:
+            return spec
+    return None

@@ -1,0 +1,63 @@
+"""The program that a sandbox container runs: it takes GPU memory, keeps its cards busy, and runs until it is killed.
+
+Like a data loader's parent, the first process loads the driver without using it, and its workers are forked.
+"""
+
+import multiprocessing
+import os
+import sys
+import threading
+from collections import Counter
+from pathlib import Path
+
+from aliquot.sandbox import proc_folder
+from aliquot.sandbox.children import die_with_parent
+from aliquot.sandbox.driver import CONTEXT_BYTES
+from aliquot.selftest.cuda import OUT_OF_MEMORY, Cuda, CudaError
+
+
+def main(proc_root: Path, cgroup: str, cards: int, memory_mib: float, busy_percent: float, workers: int) -> None:
+    """Memory and busy percent are the totals for each card, split among the workers that are dealt that card."""
+    cuda, hands = Cuda(), max(workers, 1)
+    deal = [(turn % hands, turn % cards) for turn in range(max(hands, cards) if cards else 0)]
+    sharers = Counter(card for _, card in deal)
+
+    def work(hand: int) -> None:
+        die_with_parent()()
+        proc_folder.enter(proc_root, os.getpid(), cgroup)
+        for card in (card for worker, card in deal if worker == hand):
+            share = int(memory_mib * 2**20) // sharers[card], busy_percent / 100 / sharers[card]
+            threading.Thread(target=_use, args=(cuda, card, *share)).start()
+        threading.Event().wait()
+
+    if not cards:
+        _say("this container has no GPU")
+    if not workers:
+        work(0)
+    for hand in range(workers):
+        multiprocessing.get_context("fork").Process(target=work, args=(hand,)).start()
+    proc_folder.enter(proc_root, os.getpid(), cgroup)
+    threading.Event().wait()
+
+
+def _use(cuda: Cuda, card: int, memory_bytes: int, busy: float) -> None:
+    try:
+        cuda.use(card)
+        try:
+            if memory_bytes > CONTEXT_BYTES:
+                cuda.allocate(memory_bytes - CONTEXT_BYTES)
+        except CudaError as error:
+            _say(f"card {card}: {error}{' (CUDA_ERROR_OUT_OF_MEMORY)' * (error.code == OUT_OF_MEMORY)}")
+        if busy:
+            cuda.keep_busy(busy, until=lambda: False)
+    except CudaError as error:
+        _say(f"card {card}: {error}")
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
+if __name__ == "__main__":
+    _, root, group, count, mib, percent, forks = sys.argv
+    main(Path(root), group, int(count), float(mib), float(percent), int(forks))

@@ -1,0 +1,122 @@
+"""The agent's rules that need neither a driver nor a cluster."""
+
+import base64
+import json
+
+import pytest
+
+from aliquot.agent import cdi, last_check
+from aliquot.agent.checkpoint import FILE_NAME, Checkpoint, Entry
+from aliquot.agent.faults import Faults
+from aliquot.agent.plugin import device_health
+from aliquot.agent.withholding import Withholding
+from aliquot.model.cards import WHOLE_CARD, Card, Hold, Share, Span
+from aliquot.model.errors import AliquotError
+
+CARDS = {f"GPU-{index}": Card(f"GPU-{index}", index, "T4", 16000) for index in range(3)}
+TOKEN = f"t{'0' * 32}"
+INIT = Span(0, transient=True)
+
+
+def write_checkpoint(folder, **fields):
+    name = f"aliquot.io/share={TOKEN}".encode()
+    reply = bytes([5 << 3 | 2, len(name) + 2, 1 << 3 | 2, len(name)]) + name  # field 5, and within it field 1
+    entry = {"PodUID": "u", "ContainerName": "c", "ResourceName": "nvidia.com/gpu", "DeviceIDs": {"-1": ["a", "b"]}}
+    entry |= {"AllocResp": base64.b64encode(reply).decode()} | fields
+    (folder / FILE_NAME).write_text(json.dumps({"Data": {"PodDeviceEntries": [entry]}, "Checksum": 1}))
+
+
+@pytest.mark.parametrize(
+    "fields", [{}, {"DeviceIDs": ["b", "a"]}, {"DeviceIDs": {"0": ["a"], "1": ["b"]}}, {"FromTheFuture": 1}]
+)
+def test_each_form_of_the_checkpoint_is_read(tmp_path, fields):
+    write_checkpoint(tmp_path, **fields)
+    assert Checkpoint(tmp_path).read() == (Entry("u", "c", "nvidia.com/gpu", frozenset("ab"), TOKEN),)
+
+
+def test_a_checkpoint_of_another_form_is_an_error(tmp_path):
+    write_checkpoint(tmp_path, DeviceIDs="a,b")
+    with pytest.raises(AliquotError, match=r"kubelet_internal_checkpoint: .*PodDeviceEntries\[0\].DeviceIDs"):
+        Checkpoint(tmp_path).read()
+
+
+def test_a_spec_carries_nvidias_edits_for_the_granted_cards_alone(tmp_path):
+    hook = {"hookName": "createContainer", "path": "/usr/bin/nvidia-cdi-hook", "fromTheFuture": 1}
+    devices = [{"name": uuid, "containerEdits": {"deviceNodes": [{"path": f"/dev/{uuid}"}]}} for uuid in CARDS]
+    nvidia = {"cdiVersion": "0.7.0", "kind": "nvidia.com/gpu", "devices": devices, "containerEdits": {"hooks": [hook]}}
+    (tmp_path / "nvidia.json").write_text(json.dumps(nvidia))
+    (tmp_path / "broken.yaml").write_text("{[")
+    (tmp_path / "binary.json").write_bytes(b"\xff\0")
+    specs, mount = cdi.Specs([tmp_path / "absent", tmp_path]), cdi.bind_mount(tmp_path, "/inside")
+    specs.write("u", "main", [TOKEN], ["GPU-2", "GPU-0"], [mount])
+    assert json.loads((tmp_path / "aliquot_u_main.json").read_text()) == {
+        "cdiVersion": "0.7.0",
+        "kind": "aliquot.io/share",
+        "devices": [{"name": TOKEN, "containerEdits": {"env": [f"ALIQUOT_TOKEN={TOKEN}"]}}],
+        "containerEdits": {
+            "hooks": [hook],
+            "deviceNodes": [{"path": "/dev/GPU-2"}, {"path": "/dev/GPU-0"}],
+            "mounts": [mount],
+        },
+    }
+    with pytest.raises(AliquotError, match=r"nvidia.com/gpu=GPU-9; make one with `nvidia-ctk cdi generate`"):
+        specs.write("u", "main", [TOKEN], ["GPU-9"], [])
+
+
+def test_a_pod_is_checked_at_its_peak():
+    def holding(name, mib, span=Span()):  # noqa: B008
+        return Hold(name, Share(mib), span, "GPU-0")
+
+    others = last_check.total_loads(CARDS, [[holding("other", 6000)]])
+    last_check.check_room(CARDS, [holding("init", 10000, INIT), holding("a", 5000), holding("b", 5000)], others)
+    with pytest.raises(last_check.NotStarted, match="10001 MiB"):
+        last_check.check_room(CARDS, [holding("side", 1, Span(0)), holding("a", 5000), holding("b", 5000)], others)
+
+
+def test_a_grant_that_names_no_card_gets_an_empty_one():
+    """As the scheduler writes it for a node that NVIDIA's plugin ran until a moment ago."""
+    promised = last_check.total_loads(CARDS, [[Hold("other", Share(1), uuid="GPU-0")]])
+    holds = [Hold("init", WHOLE_CARD, INIT), Hold("main", WHOLE_CARD), Hold("main", WHOLE_CARD)]
+    named = last_check.on_named_cards(CARDS, holds, promised)
+    assert [(hold.uuid, hold.share.memory_mib) for hold in named] == [
+        ("GPU-1", 16000),
+        ("GPU-1", 16000),
+        ("GPU-2", 16000),
+    ]
+    with pytest.raises(last_check.NotStarted, match="none is free"):
+        last_check.on_named_cards(CARDS, [*holds, Hold("main", WHOLE_CARD)], promised)
+
+
+def test_a_fault_costs_ids_that_no_container_holds():
+    assert device_health({"share-3", "GPU-0-7"}, total=4, healthy=2) == {
+        "GPU-0-7": True,
+        "share-3": True,
+        "share-0": False,
+        "share-1": False,
+    }
+
+
+def test_a_card_that_fails_again_stays_out_longer(tmp_path):
+    faults = Faults(tmp_path, 100)
+    faults.mark(CARDS["GPU-0"], "Xid 48", now=0)
+    faults.mark(CARDS["GPU-0"], "Xid 48", now=50)
+    assert [faults.recover("GPU-0", now) for now in (149, 150)] == [False, True]
+    faults.mark(CARDS["GPU-0"], "Xid 48", now=200)
+    faults = Faults(tmp_path, 100)
+    assert [faults.recover("GPU-0", now) for now in (399, 400)] == [False, True]
+
+
+@pytest.mark.parametrize("edit", [{"boot_id": "an earlier one"}, {"version": 2}, {"cards": 3}])
+def test_marks_from_another_boot_or_that_cannot_be_read_are_dropped(tmp_path, edit):
+    Faults(tmp_path, 100).mark(CARDS["GPU-0"], "Xid 48", now=0)
+    path = tmp_path / "faults.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | edit))
+    assert not Faults(tmp_path, 100).is_out("GPU-0")
+
+
+def test_outside_memory_is_withheld_once_it_lasts_and_small_changes_are_passed_over():
+    withholding, offered = Withholding(), []
+    for mib in (0, 6400, 0, 6400, 6400, 6300, 3200, 20000, 20000, 0):
+        withholding.observe({"GPU-0": mib << 20})
+        offered.append(withholding.offered(CARDS)[0].memory_mib)
+    assert offered == [16000, 16000, 16000, 16000, 9600, 9600, 12800, 12800, 1, 16000]
