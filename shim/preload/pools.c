@@ -65,10 +65,11 @@ static void set_charge(int card, uint64_t *charged, uint64_t bytes) {
 }
 
 static void settle(struct pool *pool) {
-    set_charge(pool->card, &pool->charged, larger(pool->live, pool->reserved));
+    bool has_ended = !pool->handle && pool->live == 0;
+    set_charge(pool->card, &pool->charged, has_ended ? 0 : larger(pool->live, pool->reserved));
     if (pool->charged > pool->live)
         process()->pools_may_shrink = true;
-    if (!pool->handle && pool->live == 0) {
+    if (has_ended) {
         struct pool **link = &process()->pools;
         while (*link != pool)
             link = &(*link)->next;
@@ -156,7 +157,6 @@ CUresult cuMemPoolDestroy(CUpool handle) {
     struct pool *pool = result == CUDA_SUCCESS ? search(handle) : NULL;
     if (pool) {
         pool->handle = NULL;
-        pool->reserved = 0;
         settle(pool);
     }
     return result;

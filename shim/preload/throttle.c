@@ -3,7 +3,7 @@
 #include "files.h"
 
 /* Time left unused can be spent later, up to this much. It also absorbs sleeps that run late. */
-#define BURST (50 * MILLISECOND)
+#define BURST (250 * MILLISECOND)
 #define LONGEST_NAP (100 * MILLISECOND)
 #define MOST_PER_LAUNCH (5 * SECOND)
 /* A turn further off than this comes from a damaged file, or from before a reboot. */

@@ -33,7 +33,7 @@ static nvmlReturn copy_text(char *text, unsigned size, const char *source) {
 EXPORT nvmlReturn nvmlInitWithFlags(unsigned flags UNUSED) {
     static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
     HOLDING(&mutex);
-    if (!machine && !(machine = find_machine(gpus, &gpu_count)))
+    if (!users && !(machine = find_machine(gpus, &gpu_count)))
         return NVML_DRIVER_NOT_LOADED;
     users++;
     return NVML_SUCCESS;

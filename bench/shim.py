@@ -1,0 +1,67 @@
+"""What the shim adds to a launch and to an allocation, over the stand-in driver.
+
+Usage: python bench/shim.py [LIBRARY]
+
+LIBRARY is another preloaded library to time in the same way. It reads its limits from this program's environment.
+"""
+
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from aliquot.agent.libraries import stand_in_folder
+from aliquot.agent.policy_file import Limit, Policy
+from aliquot.sandbox.driver import StandInCard, StandInDriver, card_uuid
+from aliquot.selftest.container import Container
+
+SHIM = Path(__file__).parent.parent / "shim"
+MOST_ADDED_NANOSECONDS = 40
+MOST_GROWTH = 2
+
+
+def costs(program: Path, environment: dict[str, str]) -> dict[str, float]:
+    runs = [subprocess.check_output([program], env=environment, text=True).split() for _ in range(5)]
+    return {name: min(float(run[2 * row + 1]) for run in runs) for row, name in enumerate(runs[0][::2])}
+
+
+def measure(folder: Path, other: str | None) -> dict[str, dict[str, float]]:
+    compile_c = runpy.run_path(str(SHIM / "build.py"))["compile_c"]
+    program = compile_c(folder / "costs", [SHIM / "tests/costs.c"], [stand_in_folder() / "libcuda.so.1"])
+    cards = [StandInCard(card_uuid("bench", index), "Stand-in", 16000) for index in range(8)]
+    variables = StandInDriver.create(folder, cards).environment()
+    results = {"No shim": costs(program, os.environ | variables)}
+    for count, name in ((1, "Shim, 1 card"), (8, "Shim, 8 cards")):
+        policy = Policy(tuple(Limit(card.uuid, 8 << 30) for card in cards[:count]))
+        with Container(folder / str(count), policy, variables) as container:
+            results[name] = costs(program, container.environment)
+            if not container.usage().launches:
+                sys.exit("the program did not run under the shim")
+    if other:
+        results[Path(other).name] = costs(program, os.environ | variables | {"LD_PRELOAD": other})
+    return results
+
+
+def main() -> int:
+    with TemporaryDirectory() as folder:
+        results = measure(Path(folder), sys.argv[1] if len(sys.argv) > 1 else None)
+    print("| | Launch | On its own stream | Pair, 1 live | Pair, 10,000 live | Growth | Start |")
+    print("| --- " * 7 + "|")
+    missed = []
+    for name, cost in results.items():
+        growth = cost["pair_of_many"] / cost["pair_of_few"]
+        added = max(cost[kind] - results["No shim"][kind] for kind in ("launch", "stream_launch"))
+        print(
+            f"| {name} | {cost['launch']:.0f} ns | {cost['stream_launch']:.0f} ns | {cost['pair_of_few']:,.0f} ns "
+            f"| {cost['pair_of_many']:,.0f} ns | {growth:.2f} | {cost['start'] / 1e6:.2f} ms |"
+        )
+        if name.startswith("Shim") and (added > MOST_ADDED_NANOSECONDS or growth > MOST_GROWTH):
+            missed.append(name)
+    print(f"Targets missed by: {'; '.join(missed)}" if missed else "All targets met.")
+    return bool(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,77 @@
+import ctypes
+import itertools
+from contextlib import ExitStack
+
+import pytest
+
+from aliquot.agent.libraries import stand_in_folder
+from aliquot.agent.nvml import Nvml
+from aliquot.agent.policy_file import Limit, Policy
+from aliquot.sandbox.driver import StandInDriver
+from aliquot.sandbox.programs import install
+from aliquot.selftest.container import Container
+from shim.build import SOURCES, build_library, compile_c
+from tests.support.conda import installed
+from tests.support.gpus import CARDS, LIMIT, UUIDS
+
+
+@pytest.fixture(scope="session")
+def built(tmp_path_factory):
+    return tmp_path_factory.mktemp("built")
+
+
+@pytest.fixture(scope="session")
+def lookups(built):
+    return compile_c(built / "lookups", [SOURCES / "tests/lookups.c"], ())
+
+
+@pytest.fixture(scope="session")
+def sanitized(built):
+    """The variables that put a process under a shim built with ASan and UBSan. Zig lacks ASan's library."""
+    runtime = installed(install, "sanitizer-14", "the sanitizers", ["libsanitizer >=14"]).parent / "lib/libasan.so"
+    flags = ("-g", "-O1", "-Xclang", "-fsanitize=address", "-fsanitize=undefined", "-fsanitize-trap=undefined")
+    shim = build_library("libaliquot.so", built / "sanitized", flags)
+    return {"LD_PRELOAD": f"{runtime} {shim}", "ASAN_OPTIONS": "detect_leaks=0:handle_sigill=1"}
+
+
+@pytest.fixture(params=["shipped", "sanitized"])
+def either_build(request):
+    return request.getfixturevalue("sanitized") if request.param == "sanitized" else {}
+
+
+@pytest.fixture
+def driver(tmp_path):
+    return StandInDriver.create(tmp_path / "driver", CARDS)
+
+
+@pytest.fixture
+def new_container(driver, tmp_path):
+    """`limits` has bytes by the card's index."""
+    folders = (tmp_path / f"container-{number}" for number in itertools.count())
+    with ExitStack() as stack:
+
+        def new_container(limits=None, report_only=False, **variables):
+            listed = tuple(Limit(UUIDS[index], size) for index, size in (limits or {0: LIMIT}).items())
+            container = Container(next(folders), Policy(listed, report_only), driver.environment() | variables)
+            return stack.enter_context(container)
+
+        yield new_container
+
+
+@pytest.fixture
+def container(new_container):
+    return new_container()
+
+
+@pytest.fixture
+def worker(container):
+    return container.start()
+
+
+@pytest.fixture
+def nvml(driver, monkeypatch):
+    """In this process. Once it is loaded by its path, the stand-in answers to NVML's name."""
+    ctypes.CDLL(str(stand_in_folder() / "libnvidia-ml.so.1"))
+    monkeypatch.setenv("ALIQUOT_STAND_IN", driver.environment()["ALIQUOT_STAND_IN"])
+    with Nvml() as nvml:
+        yield nvml

@@ -1,0 +1,67 @@
+"""What the agent makes of NVML's answers, and of its failures."""
+
+import time
+
+import pytest
+
+from aliquot.agent.nvml import Device, Load, Memory, Xid
+from aliquot.sandbox.driver import CONTEXT_BYTES
+from tests.support.gpus import UUIDS
+
+CARD = UUIDS[0]
+
+
+def test_cards_are_listed_less_their_reserve_and_a_lost_one_is_left_out(nvml, driver):
+    driver.set_mig(UUIDS[2], True)
+    driver.set_lost(UUIDS[1], True)
+    assert nvml.devices()[:2] == [Device(UUIDS[index], index, "Stand-in", 16000, 0, index == 2) for index in (0, 2)]
+    driver.set_lost(UUIDS[1], False)
+    assert [device.uuid for device in nvml.devices()] == UUIDS
+
+
+def test_memory_is_told_by_process_where_the_driver_can(nvml, driver, worker):
+    worker.ask("allocate", 1000)
+    used = CONTEXT_BYTES + 1000
+    assert nvml.memory(CARD) == Memory(used, {worker.pid: used})
+    driver.set_wsl(CARD, True)
+    assert nvml.memory(CARD) == Memory(used, {worker.pid: None})
+    assert (nvml.busy_by_pid(CARD), nvml.watch_xids(CARD)) == (None, False)
+
+
+@pytest.mark.parametrize("code", [3, 4, 7, 15, 999])
+def test_a_figure_that_cannot_be_had_is_none_and_not_zero(code, nvml, driver):
+    assert (nvml.busy_by_pid(CARD), nvml.load(CARD), nvml.memory(CARD)) == ({}, Load(0, 0), Memory(0, {}))
+    for call in ("ProcessUtilization", "UtilizationRates", "ComputeRunningProcesses_v3", "MemoryInfo", "MemoryInfo_v2"):
+        driver.fail(CARD, f"nvmlDeviceGet{call}", code)
+    for uuid in (CARD, "GPU-unknown"):
+        assert (nvml.busy_by_pid(uuid), nvml.load(uuid), nvml.memory(uuid)) == (None, Load(None, None), (None, None))
+    assert nvml.busy_by_pid(UUIDS[1]) == {}
+
+
+def test_junk_samples_are_dropped_and_a_stopped_load_falls_to_nothing(nvml, driver, container):
+    driver.set_junk_samples(CARD, True)
+    workers = container.start(), container.start()
+    for worker in workers:
+        worker.ask("spin", 600)
+    time.sleep(0.45)
+    for _ in range(2):  # the first covers the start
+        busy = nvml.busy_by_pid(CARD)
+        time.sleep(0.3)
+    assert busy == {worker.pid: 0.5 for worker in workers}
+    for worker in workers:
+        worker.kill()
+    nvml.memory(CARD)
+    time.sleep(0.25)
+    nvml.busy_by_pid(CARD)
+    time.sleep(1.05)
+    assert nvml.busy_by_pid(CARD) == {}
+
+
+def test_xids_come_for_watched_cards_even_lost_ones(nvml, driver):
+    driver.raise_xid(CARD, 48)
+    assert nvml.next_xid(0) is None
+    assert nvml.watch_xids(CARD)
+    driver.raise_xid(UUIDS[1], 74)
+    driver.raise_xid(CARD, 79)
+    driver.set_lost(CARD, True)
+    assert (nvml.next_xid(0), nvml.next_xid(0)) == (Xid(CARD, 79), None)
