@@ -105,13 +105,13 @@ static unsigned percent_since(uint64_t total, uint64_t *sampled) {
     return (100 * part + SAMPLE_PERIOD / 2) / SAMPLE_PERIOD;
 }
 
-static void take_sample(const struct machine *machine, struct gpu *gpu, uint64_t time) {
-    uint64_t microseconds = (read_clock(CLOCK_REALTIME) - (time - gpu->next_sample)) / 1000;
+static void take_sample(const struct machine *machine, struct gpu *gpu) {
     gpu->percent = percent_since(gpu->busy, &gpu->busy_sampled);
     for (int client = 0; client < machine->client_count; client++) {
         unsigned percent = percent_since(gpu->shares[client].done, &gpu->shares[client].sampled);
+        struct sample sample = {gpu->next_sample, machine->pids[client], percent};
         if (percent)
-            gpu->samples[gpu->samples_made++ % SAMPLES] = (struct sample){microseconds, machine->pids[client], percent};
+            gpu->samples[gpu->samples_made++ % SAMPLES] = sample;
     }
 }
 
@@ -119,7 +119,7 @@ void run_kernels(struct machine *machine, struct gpu *gpu) {
     uint64_t time = now();
     for (; gpu->next_sample <= time; gpu->next_sample += SAMPLE_PERIOD) {
         bool has_more = share_time(machine, gpu, gpu->next_sample);
-        take_sample(machine, gpu, time);
+        take_sample(machine, gpu);
         if (!has_more && gpu->percent == 0) /* skip the rest of an idle stretch */
             gpu->next_sample += (time - gpu->next_sample) / SAMPLE_PERIOD * SAMPLE_PERIOD;
     }

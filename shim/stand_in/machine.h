@@ -30,7 +30,7 @@ struct gpu {
     uint64_t busy, busy_sampled, samples_made, peak_bytes;
     unsigned percent;
     struct sample {
-        uint64_t microseconds; /* Unix time */
+        uint64_t time;
         unsigned pid, percent;
     } samples[SAMPLES];
     struct share shares[CLIENTS];

@@ -5,7 +5,7 @@
 #include "../api/nvml_api.h"
 #include "machine.h"
 
-enum { XID_EVENT = 8, USUAL_SAMPLE_COUNT = 100 };
+enum { XID_EVENT = 8, USUAL_SAMPLE_COUNT = 100, PERIODS_KEPT = 100 };
 
 static struct machine *machine;
 static int gpus[GPUS], gpu_count;
@@ -146,7 +146,27 @@ struct nvml_sample {
     unsigned percent, memory, encoder, decoder;
 };
 
-/* The newest come first, and each only once its period is over. */
+/* One for each process that ran: its mean over the periods that have ended since then, and the last that it ran in. */
+static unsigned gather_samples(const struct gpu *gpu, uint64_t since, struct nvml_sample found[SAMPLES]) {
+    uint64_t to_unix = read_clock(CLOCK_REALTIME) - now(), last = gpu->next_sample - SAMPLE_PERIOD;
+    uint64_t span = minus(last + to_unix, plus(times(since, 1000), MILLISECOND));
+    unsigned length = 0, periods = smaller((span + SAMPLE_PERIOD - 1) / SAMPLE_PERIOD, PERIODS_KEPT);
+    for (uint64_t index = gpu->samples_made; index-- > minus(gpu->samples_made, SAMPLES);) {
+        const struct sample *sample = &gpu->samples[index % SAMPLES];
+        if (sample->time + periods * SAMPLE_PERIOD <= last)
+            break;
+        unsigned place = 0;
+        while (place < length && found[place].pid != sample->pid)
+            place++;
+        if (place == length)
+            found[length++] = (struct nvml_sample){.pid = sample->pid, .microseconds = (sample->time + to_unix) / 1000};
+        found[place].percent += sample->percent;
+    }
+    for (unsigned place = 0; place < length; place++)
+        found[place].percent = (found[place].percent + periods / 2) / periods;
+    return length;
+}
+
 EXPORT nvmlReturn nvmlDeviceGetProcessUtilization(nvmlDevice device, struct nvml_sample *samples, unsigned *count,
                                                   uint64_t since) {
     ENTER(device);
@@ -154,13 +174,7 @@ EXPORT nvmlReturn nvmlDeviceGetProcessUtilization(nvmlDevice device, struct nvml
         return NVML_NOT_SUPPORTED;
     run_kernels(machine, gpu);
     struct nvml_sample found[SAMPLES + 3];
-    unsigned length = 0, room = *count;
-    for (uint64_t index = gpu->samples_made; index-- > minus(gpu->samples_made, SAMPLES);) {
-        const struct sample *sample = &gpu->samples[index % SAMPLES];
-        if (sample->microseconds <= since)
-            break;
-        found[length++] = (struct nvml_sample){sample->pid, sample->microseconds, sample->percent, 0, 0, 0};
-    }
+    unsigned length = gather_samples(gpu, since, found), room = *count;
     if (length && gpu->modes & JUNK_SAMPLES) {
         found[length++] = (struct nvml_sample){0, found[0].microseconds, 50, 0, 0, 0};
         found[length++] = (struct nvml_sample){found[0].pid, found[0].microseconds, 4000000000, 0, 0, 0};

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from aliquot.agent.nvml import Device, Load, Memory, Xid
+from aliquot.agent.nvml import WINDOW_SECONDS, Device, Load, Memory, Xid
 from aliquot.sandbox.driver import CONTEXT_BYTES
 from tests.support.gpus import UUIDS
 
@@ -43,17 +43,12 @@ def test_junk_samples_are_dropped_and_a_stopped_load_falls_to_nothing(nvml, driv
     workers = container.start(), container.start()
     for worker in workers:
         worker.ask("spin", 600)
-    time.sleep(0.45)
-    for _ in range(2):  # the first covers the start
-        busy = nvml.busy_by_pid(CARD)
-        time.sleep(0.3)
-    assert busy == {worker.pid: 0.5 for worker in workers}
+    time.sleep(WINDOW_SECONDS + 0.25)
+    assert nvml.busy_by_pid(CARD) == {worker.pid: 0.5 for worker in workers}
     for worker in workers:
         worker.kill()
-    nvml.memory(CARD)
-    time.sleep(0.25)
-    nvml.busy_by_pid(CARD)
-    time.sleep(1.05)
+    assert nvml.memory(CARD).by_pid == {}
+    time.sleep(WINDOW_SECONDS + 0.25)
     assert nvml.busy_by_pid(CARD) == {}
 
 

@@ -17,15 +17,15 @@ SLOW = 4_000_000_000  # a pace that no test could wait out many times
 
 
 def simulate(pacer, kernel_seconds, seconds):
-    """A program that always has a kernel to launch, sampled a step late. Returns the part of the time that it ran."""
-    ran, owed, running, sample = 0, 0, 0, 0
+    """A program that always has a kernel to launch, sampled late. Returns the part of the time that it ran."""
+    ran, owed, running, window = 0, 0, 0, [0] * 4
     for _ in range(round(seconds / PERIOD_SECONDS)):
         launches, owed = divmod(owed + PERIOD_SECONDS / max(kernel_seconds, pacer.pace / 1e9), 1)
         running += launches * kernel_seconds
         busy = min(running, PERIOD_SECONDS)
         running, ran = running - busy, ran + busy
-        pacer.step(PERIOD_SECONDS, sample, int(launches))
-        sample = round(busy / PERIOD_SECONDS, 2)
+        pacer.step(PERIOD_SECONDS, round(sum(window) / len(window), 2), int(launches))
+        window = [*window[1:], busy / PERIOD_SECONDS]
     return ran / seconds
 
 
@@ -49,9 +49,9 @@ def test_nothing_winds_up_while_idle_and_with_no_samples_there_is_no_limit():
     pacer = Pacer(30)
     simulate(pacer, 0.01, 20)
     pace = pacer.pace
-    for _ in range(1000):
-        pacer.step(PERIOD_SECONDS, 0, 0)
-    assert pacer.pace == pace
+    for busy in [0.3, 0.22, 0.15, 0.07, *[0] * 1000]:
+        pacer.step(PERIOD_SECONDS, busy, 0)
+    assert pace <= pacer.pace < 1.2 * pace
     assert simulate(pacer, 0.01, 3) < 0.4
     pacer.step(PERIOD_SECONDS, None, 10)
     assert pacer.pace == 0

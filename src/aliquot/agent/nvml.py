@@ -16,7 +16,8 @@ from aliquot.model.errors import AliquotError
 
 APPLICATION_XIDS = frozenset({13, 31, 43, 45, 68, 109})  # a program's own faults, which leave the card sound
 
-_IDLE_SECONDS = 1  # with no sample for this long a card is idle; sooner, the driver may only be late
+WINDOW_SECONDS = 1  # the longest that a driver takes to make a sample
+
 _ATTEMPTS = 3
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 
@@ -47,17 +48,9 @@ class Xid(NamedTuple):
     code: int
 
 
-class _Samples(NamedTuple):
-    newest: int  # on the driver's clock
-    arrived: float
-    busy: Mapping[int, float]
-
-
 class Nvml:
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock = clock
+    def __init__(self) -> None:
         self._handles: dict[str, Any] = {}
-        self._samples: dict[str, _Samples] = {}
         self._events: Any = None
 
     def __enter__(self) -> Self:
@@ -107,22 +100,14 @@ class Nvml:
         return Load(None, None) if rates is None else Load(min(rates.gpu / 100, 1), min(rates.memory / 100, 1))
 
     def busy_by_pid(self, uuid: str) -> Mapping[int, float] | None:
-        """The part of the card's time that each process has taken since the last call. Idle ones are left out."""
-        if (handle := self._handle(uuid)) is None:
+        """The part of the card's time that each process took in the last WINDOW_SECONDS. Idle ones are left out."""
+        handle = self._handle(uuid)
+        if handle is None or (samples := _ask(_recent_samples, handle)) is None:
             return None
-        now = self._clock()
-        # The driver's buffer reaches back many seconds, which say nothing of the present.
-        last = self._samples.setdefault(uuid, _Samples(int((time.time() - _IDLE_SECONDS) * 1e6), now, {}))
-        if (samples := _ask(_new_samples, handle, last.newest)) is None:
-            return None
-        if not samples:
-            return last.busy if now - last.arrived < _IDLE_SECONDS else {}
         percents = defaultdict(list)
         for sample in samples:
             percents[sample.pid].append(sample.smUtil)
-        busy = {pid: sum(values) / len(values) / 100 for pid, values in percents.items() if any(values)}
-        self._samples[uuid] = _Samples(max(sample.timeStamp for sample in samples), now, busy)
-        return busy
+        return {pid: sum(values) / len(values) / 100 for pid, values in percents.items() if any(values)}
 
     def watch_xids(self, uuid: str) -> bool:
         """False if the card cannot report them. Those from before this call are lost."""
@@ -171,8 +156,10 @@ def _numa_node(handle: Any) -> int:
         return 0
 
 
-def _new_samples(handle: Any, since: int) -> list[Any] | None:
-    horizon = (time.time() + 60) * 1e6  # a junk time, once passed back, would hide every later sample
+def _recent_samples(handle: Any) -> list[Any] | None:
+    """The driver averages over the time since the moment that it is given. So that is always as long ago."""
+    since = int((time.time() - WINDOW_SECONDS) * 1e6)
+    horizon = (time.time() + 60) * 1e6  # a later time is junk
     for _ in range(_ATTEMPTS):
         try:
             samples = pynvml.nvmlDeviceGetProcessUtilization(handle, since)

@@ -5,17 +5,20 @@ while the container is idle. If the agent stops, the last pace stays.
 """
 
 import math
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from aliquot.agent.nvml import WINDOW_SECONDS
 from aliquot.agent.policy_file import SLOWEST_PACE, read_pace, write_pace
 from aliquot.agent.usage_file import read_launches
 from aliquot.model.cards import ALL_CORES
 
 PERIOD_SECONDS = 0.25
 
-_MEMORY_SECONDS = 2  # a launch this long ago counts 1/e as much
+_MEMORY_SECONDS = 1.5  # a launch this long ago counts 1/e as much
+_MOST_WEIGHT = 12  # of the past against one step, or a flood of short kernels would hide the long ones after it
 _IDLE_SECONDS = 1  # how often the launches of an idle container are read
 _LEAST_CHANGE = 0.01  # a smaller one is not worth a write
 
@@ -26,10 +29,15 @@ class Pacer:
     def __init__(self, cores: int, pace: int = 0) -> None:
         self.pace = pace
         self._limit = cores / ALL_CORES
+        self._recent = deque([0] * round(WINDOW_SECONDS / PERIOD_SECONDS))
         self._busy_seconds = self._launches = 0.0  # sums that fade
         self._open_seconds = self._open_busy_seconds = 0.0  # since the last step that saw a launch
 
-    def step(self, seconds: float, busy: float | None, launches: int) -> None:
+    def step(self, seconds: float, busy: float | None, launched: int) -> None:
+        """`busy` is a mean over NVML's window, so the launches are spread over one as long."""
+        self._recent.popleft()
+        self._recent.append(launched)
+        launches = sum(self._recent) / len(self._recent)
         if busy is None:
             self.pace = 0
             return
@@ -38,9 +46,10 @@ class Pacer:
         if not launches:
             return
         kept = max(math.exp(-self._open_seconds / _MEMORY_SECONDS), 0.5)
+        kept = min(kept, _MOST_WEIGHT * launches / max(self._launches, 1))
         self._busy_seconds = kept * self._busy_seconds + self._open_busy_seconds
         self._launches = kept * self._launches + launches
-        current = self.pace or 1e9 * seconds / launches
+        current = self.pace or 1e9 * seconds / max(launches, launched)
         self._open_seconds = self._open_busy_seconds = 0.0
         if self._busy_seconds or self.pace:
             wanted = 1e9 * self._busy_seconds / self._launches / self._limit
