@@ -9,12 +9,13 @@ published ones, from other machines, less the 100 ms that its timed loop spends 
 import gc
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from statistics import median
 from typing import NamedTuple
 
 from aliquot.engine.engine import Engine
 from aliquot.model.cards import MILLION, WHOLE_CARD, Ask, Card, Grant
+from aliquot.model.devices import Pool, PoolId
 from aliquot.model.jobs import Job, Part
 from aliquot.model.nodes import Node
 from aliquot.model.pods import Pod, Shape, State
@@ -32,6 +33,7 @@ class Case(NamedTuple):
     pods: list[Pod]
     placed: int  # the right outcome: a benchmark that decides wrongly measures nothing
     evicted: int = 0
+    pools: Mapping[PoolId, Pool] = {}
 
 
 def fleet(count: int) -> list[Node]:
@@ -85,6 +87,7 @@ def measure(case: Case, runs: int) -> tuple[float, int]:
         gc.collect()
         begun = time.perf_counter()
         engine = Engine(Options())
+        engine.set_pools(case.pools)
         for node in case.nodes:
             engine.set_node(node)
         engine.set_queues({each.name: each for each in case.queues})

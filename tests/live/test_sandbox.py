@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from aliquot.sandbox.children import Child
+from tests.support.claims import claiming, template, wish
 from tests.support.cluster import eventually
 from tests.support.objects import container, pod, workload
 from tests.support.planning import command, run
@@ -79,6 +80,13 @@ def test_the_sandbox_as_a_user_meets_it(programs, tmp_path, start_sandbox):
     kubectl("delete", "pod", "brief")
     kubectl("create", "-f", "-", input=json.dumps(job))
     kubectl("wait", "--for=condition=Complete", "job/train", "--timeout=50s")
+
+    kubectl("create", "namespace", "lab")
+    kubectl("create", "-f", Path(__file__).parents[2] / "examples" / "claims.yaml")
+    part = [template("part", card=wish(of="mig.nvidia.com", count=4)), claiming("parts", templates=["part"])]
+    kubectl("create", "-f", "-", input="\n".join(map(json.dumps, part)))
+    kubectl("wait", "--for=condition=Available", "deployment/embed", "--namespace=lab")
+    kubectl("wait", "--for=condition=Ready", "pod/parts")
 
     sandbox.process.send_signal(signal.SIGINT)
     assert sandbox.process.wait(30) == 0

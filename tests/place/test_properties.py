@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from aliquot.engine.engine import Engine
 from aliquot.manifests import objects
 from aliquot.manifests.lenient import convert
-from aliquot.manifests.nodes import read_node
+from aliquot.manifests.nodes import read_node, with_agent
 from aliquot.manifests.pods import read_pod
 from aliquot.manifests.records import binding_annotations
 from aliquot.model.policy import Options, Policy
@@ -58,7 +58,7 @@ def test_the_order_of_objects_and_of_app_containers_changes_nothing(cluster, pol
 
 
 def as_node(built):
-    return read_node(convert(built, objects.Node)[0], [], as_if_installed=True)
+    return with_agent(read_node(convert(built, objects.Node)[0], []))
 
 
 def as_pod(built):

@@ -17,6 +17,8 @@ from tests.support.scrape import Scrape, get
 PODS = "/api/v1/namespaces/default/pods"
 LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases"
 DEFINITIONS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+DRA = "/apis/resource.k8s.io/v1"
+CLAIMS = f"{DRA}/namespaces/default/resourceclaims"
 LEASE = f"{LEASES}/aliquot-scheduler"
 
 
@@ -91,6 +93,9 @@ class Cluster:
     def pods(self):
         return {pod["metadata"]["name"]: pod for pod in self.request("GET", PODS)["items"]}
 
+    def claims(self):
+        return {claim["metadata"]["name"]: claim for claim in self.request("GET", CLAIMS)["items"]}
+
     def bound(self):
         return {name: pod for name, pod in self.pods().items() if pod["spec"].get("nodeName")}
 
@@ -134,9 +139,17 @@ class Cluster:
             "/api/v1/namespaces/default/resourcequotas",
             "/apis/policy/v1/namespaces/default/poddisruptionbudgets",
             "/apis/aliquot.io/v1alpha1/queues",
+            *(
+                f"{DRA}/{kind}"
+                for kind in ("resourceslices", "deviceclasses", "namespaces/default/resourceclaimtemplates")
+            ),
+            "/apis/resource.k8s.io/v1alpha3/devicetaintrules",
+            CLAIMS,
             "/apis/scheduling.run.ai/v2alpha2/namespaces/default/podgroups",
         ):
             self.request("DELETE", path, allow=[404])
+        for name in self.claims():
+            self.request("PATCH", f"{CLAIMS}/{name}", {"metadata": {"finalizers": []}}, allow=[404])
 
 
 class Scheduler:

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from aliquot.cluster.plan import make_plan
 from aliquot.manifests.documents import Document
 from aliquot.manifests.inputs import Inputs
-from aliquot.model.policy import Options, Policy
+from aliquot.model.policy import GPU_DRIVERS, Options, Policy
 
 NOW = datetime(2026, 6, 1, 12, tzinfo=UTC)
 
@@ -33,16 +33,25 @@ class Result:
     def cards(self, name, container="main"):
         return [uuid.removeprefix("GPU-") for uuid, _, _ in self.grants(name, container)]
 
+    def devices(self, name):
+        """What all its claims are given, as `request:device`."""
+        return [f"{r['request']}:{r['device']}" for results in self.placed[name]["claims"].values() for r in results]
+
     def why(self, name):
         return f"{self.pending[name]['reason']}: {self.pending[name]['message']}"
 
 
-def plan(*objects, policy=Policy.DEFAULT, evictions=True, now=NOW, **options):
+def plan(*objects, policy=Policy.DEFAULT, evictions=True, now=NOW, gpu_drivers=GPU_DRIVERS, **options):
+    """A list among the objects stands for its items."""
+    objects = [item for each in objects for item in (each if isinstance(each, list) else [each])]
     warnings = []
     inputs = Inputs(warnings.append)
     inputs.add(Document("test", item["apiVersion"], item["kind"], item) for item in objects)
     return Result(
-        json.loads(json.dumps(make_plan(inputs, now, Options(policy, evictions), **options).as_json())), warnings
+        json.loads(
+            json.dumps(make_plan(inputs, now, Options(policy, evictions, gpu_drivers=gpu_drivers), **options).as_json())
+        ),
+        warnings,
     )
 
 

@@ -87,7 +87,7 @@ class Proxy:
         injected = fault.status and web.json_response({"message": "injected"}, status=fault.status)
         if fault.status and not fault.forward:
             return injected
-        headers = {name: request.headers[name] for name in ("Authorization", "Content-Type")}
+        headers = {name: request.headers[name] for name in ("Authorization", "Content-Type", "Accept")}
         url = self._plane.server + str(request.rel_url)
         async with self._session.request(request.method, url, data=body, headers=headers) as reply:
             fault.replies.append(reply.status)

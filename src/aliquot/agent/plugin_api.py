@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from aliquot.kube.protobuf import Schema, message_classes
 
 # gRPC reads these as it loads. Its fork handlers are for children that go on using it, and ours only exec.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
@@ -23,8 +23,7 @@ UNHEALTHY = "Unhealthy"
 
 Message = Any  # the classes are made at run time
 
-# Each field is its number and its type; a type in brackets is repeated.
-_MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
+_MESSAGES: Schema = {
     "Empty": {},
     "DevicePluginOptions": {"pre_start_required": (1, "bool")},
     "RegisterRequest": {
@@ -43,26 +42,7 @@ _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
     "AllocateResponse": {"containers": (1, "[Allocation]")},
 }
 
-
-def _message_classes() -> dict[str, Any]:
-    kinds = descriptor_pb2.FieldDescriptorProto
-    scalars = {"bool": kinds.TYPE_BOOL, "string": kinds.TYPE_STRING}
-    file = descriptor_pb2.FileDescriptorProto(name="device_plugin.proto", syntax="proto3")
-    for name, fields in _MESSAGES.items():
-        message = file.message_type.add(name=name)
-        for field, (number, written) in fields.items():
-            kind = written.strip("[]")
-            message.field.add(
-                name=field,
-                number=number,
-                label=kinds.LABEL_OPTIONAL if kind == written else kinds.LABEL_REPEATED,
-                type=scalars.get(kind, kinds.TYPE_MESSAGE),
-                type_name=None if kind in scalars else f".{kind}",
-            )
-    return dict(message_factory.GetMessages([file], descriptor_pool.DescriptorPool()))
-
-
-_CLASSES = _message_classes()
+_CLASSES = message_classes(_MESSAGES)
 Empty = _CLASSES["Empty"]
 Allocation = _CLASSES["Allocation"]
 

@@ -23,6 +23,12 @@ NoEvictionsOption = Annotated[
 FairOverTimeOption = Annotated[
     bool, typer.Option("--fair-over-time", help="Give less surplus to the queues that have had more of late.")
 ]
+GpuDriverOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME", help="A DRA driver whose devices are GPUs. Repeatable. Default: NVIDIA's, AMD's and Intel's."
+    ),
+]
 KubeconfigOption = Annotated[
     str | None, typer.Option(metavar="FILE", help="Default: KUBECONFIG, ~/.kube/config, or the pod's service account.")
 ]

@@ -9,6 +9,7 @@ from aliquot.cli.common import (
     ContextOption,
     FairOverTimeOption,
     Format,
+    GpuDriverOption,
     KubeconfigOption,
     NoEvictionsOption,
     OutputOption,
@@ -17,7 +18,7 @@ from aliquot.cli.common import (
     print_json,
 )
 from aliquot.model.errors import InputError
-from aliquot.model.policy import Options, Policy
+from aliquot.model.policy import GPU_DRIVERS, Options, Policy
 
 
 def plan(
@@ -31,6 +32,7 @@ def plan(
     now: Annotated[str | None, typer.Option(metavar="TIME", help="The clock, such as 2026-06-01T12:00:00Z.")] = None,
     no_evictions: NoEvictionsOption = False,
     fair_over_time: FairOverTimeOption = False,
+    gpu_driver: GpuDriverOption = None,
     kubeconfig: KubeconfigOption = None,
     context: ContextOption = None,
 ) -> None:
@@ -51,14 +53,15 @@ def plan(
 
         inputs.add(asyncio.run(read_cluster(Target(kubeconfig, context), inputs.warn)))
     inputs.add(read_documents(paths or [], inputs.warn))
-    result = make_plan(inputs, clock, Options(policy, not no_evictions), fair_over_time=fair_over_time)
+    options = Options(policy, not no_evictions, gpu_drivers=tuple(gpu_driver or GPU_DRIVERS))
+    result = make_plan(inputs, clock, options, fair_over_time=fair_over_time)
     if output is Format.JSON:
         print_json(result.as_json())
     else:
         from aliquot.cli.plan_table import print_plan
 
         print_plan(result)
-    note("note: planned as if Aliquot's webhook ran, and its agent on every GPU node")
+    note("note: planned as if Aliquot's webhook ran, and its agent on every GPU node that no DRA driver serves")
 
 
 def _clock(text: str | None) -> datetime:

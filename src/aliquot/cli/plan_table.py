@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator, Sequence
 from itertools import cycle
+from typing import NamedTuple
 
 from rich.console import Console
 from rich.text import Text
@@ -10,11 +11,11 @@ from rich.text import Text
 from aliquot.cli.common import printable
 from aliquot.cluster.plan import Plan, gpu_figures
 from aliquot.cluster.units import plural
-from aliquot.cluster.wording import describe_eviction, describe_grants
+from aliquot.cluster.wording import describe_eviction, describe_given
 from aliquot.engine.ledger import Account
 from aliquot.model.cards import Card, Load, Mode
 from aliquot.model.nodes import Node
-from aliquot.model.pods import Placement, Pod, State, natural
+from aliquot.model.pods import Placement, State, natural
 
 _BAR = 24
 _COLOURS = ("cyan", "magenta", "green", "yellow", "blue")
@@ -39,7 +40,7 @@ def _lines(plan: Plan) -> Iterator[Text]:
     if nodes:
         yield Text.assemble(("CARDS", "bold"), ("  memory and compute promised; + is placed by this plan", "dim"))
         for node, holders in nodes:
-            yield from _node(node, holders, new)
+            yield from _node(node, holders)
         yield Text()
     if plan.queues:
         header = ("QUEUE", "QUOTA", "LIMIT", "FAIR SHARE", "ALLOCATED", "REQUESTED")
@@ -58,37 +59,51 @@ def _lines(plan: Plan) -> Iterator[Text]:
     yield Text(f"{summary}; {sum(map(bool, cards))} of {plural(len(cards), 'card')} in use", "bold")
 
 
-def _holders(account: Account, new: set[str], evicted: set[str]) -> list[list[tuple[Pod, Load]]]:
-    """By card, once the plan is carried out."""
-    holders: list[list[tuple[Pod, Load]]] = [[] for _ in account.cards]
+class _Holder(NamedTuple):
+    name: str
+    load: Load
+
+
+def _holders(account: Account, new: set[str], evicted: set[str]) -> list[list[_Holder]]:
+    """By card, once the plan is carried out. A claim is drawn once, with all its pods."""
+    holders: list[list[_Holder]] = [[] for _ in account.cards]
+    sharers: dict[tuple[str, int, int], tuple[list[str], Load]] = {}
     for pod in sorted(account.pods.values(), key=lambda pod: (pod.uid in new, natural(pod.key))):
         if pod.uid not in evicted and pod.state is not State.RESERVED:
+            name = ("+" if pod.uid in new else "") + printable(pod.key) + " (moved)" * pod.placeholder
             for position, load in account.loads[pod.uid].items():
-                holders[position].append((pod, load))
+                holders[position].append(_Holder(name, load))
+            for number, (claim, position, load) in enumerate(account.claim_loads(pod)):
+                sharers.setdefault((claim, position, number), ([], load))[0].append(name)
+    for (_, position, _), (names, load) in sharers.items():
+        holders[position].append(_Holder(", ".join(names), load._replace(slots=0)))
+    for on_card, load in zip(holders, account.soon()[1], strict=True):
+        if load.slots and not on_card and account.is_claimable:
+            on_card.append(_Holder("a claim with no pod here", load))
     return holders
 
 
-def _node(node: Node, holders: list[list[tuple[Pod, Load]]], new: set[str]) -> Iterator[Text]:
+def _node(node: Node, holders: list[list[_Holder]]) -> Iterator[Text]:
     models = ", ".join(dict.fromkeys(card.model or "unknown model" for card in node.cards))
     states = ["not ready"] * (not node.ready) + ["cordoned"] * node.cordoned + [str(taint) for taint in node.taints]
     yield Text.assemble((printable(node.name), "bold"), "  ", (printable("  ".join([models, *states])), "dim"))
     for card, on_card in zip(node.cards, holders, strict=True):
-        yield _card(card, on_card, new)
+        yield _card(card, on_card)
 
 
 def _amount(cards: float | None) -> str:
     return "none" if cards is None else f"{cards:g}"
 
 
-def _card(card: Card, holders: list[tuple[Pod, Load]], new: set[str]) -> Text:
+def _card(card: Card, holders: list[_Holder]) -> Text:
     bar, legend = Text(), Text()
     used = Load()
-    for (pod, load), fill, colour in zip(holders, cycle(_FILLS), cycle(_COLOURS), strict=False):
+    for (name, load), fill, colour in zip(holders, cycle(_FILLS), cycle(_COLOURS), strict=False):
         used = used.plus(load)
         end = round(_BAR * used.memory_mib / card.memory_mib) if card.memory_mib else _BAR
         bar.append(fill * (min(max(end, len(bar) + 1), _BAR) - len(bar)), colour)
         legend.append(f"  {fill} ", colour)
-        legend.append(("+" if pod.uid in new else "") + printable(pod.key) + " (moved)" * pod.placeholder)
+        legend.append(name)
     bar.append(_FREE * (_BAR - len(bar)), "dim")
     overfilled = not used.fits(card)
     flags = {
@@ -104,7 +119,7 @@ def _card(card: Card, holders: list[tuple[Pod, Load]], new: set[str]) -> Text:
 
 def _given(plan: Plan, placement: Placement) -> str:
     after = plan.after.get(placement.pod.uid)
-    return ("; ".join(describe_grants(placement.grants)) or "none") + (f" after {', '.join(after)}" if after else "")
+    return ("; ".join(describe_given(placement)) or "none") + (f" after {', '.join(after)}" if after else "")
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[Text]:

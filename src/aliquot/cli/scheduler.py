@@ -5,10 +5,17 @@ from typing import Annotated
 
 import typer
 
-from aliquot.cli.common import ContextOption, FairOverTimeOption, KubeconfigOption, NoEvictionsOption, PolicyOption
+from aliquot.cli.common import (
+    ContextOption,
+    FairOverTimeOption,
+    GpuDriverOption,
+    KubeconfigOption,
+    NoEvictionsOption,
+    PolicyOption,
+)
 from aliquot.cli.serving import LogLevel, NoHamiMetricsOption, address
 from aliquot.model.errors import InputError
-from aliquot.model.policy import Options, Policy
+from aliquot.model.policy import GPU_DRIVERS, Options, Policy
 
 
 def scheduler(
@@ -21,6 +28,7 @@ def scheduler(
     usage_half_life: Annotated[
         str, typer.Option(metavar="DURATION", help="With --fair-over-time: how fast past use is forgotten.")
     ] = "72h",
+    gpu_driver: GpuDriverOption = None,
     listen: Annotated[
         str | None,
         typer.Option(metavar="HOST:PORT", help="For health and metrics. Default: 9395, on loopback unless in a pod."),
@@ -50,7 +58,7 @@ def scheduler(
             raise Malformed("--usage-half-life must be above 0")
     except Malformed as error:
         raise InputError(str(error)) from None
-    options = Options(policy, evictions=not no_evictions, watching=True)
+    options = Options(policy, evictions=not no_evictions, watching=True, gpu_drivers=tuple(gpu_driver or GPU_DRIVERS))
     log_as_json(log_level)
     settings = Settings(
         Target(kubeconfig, context),

@@ -6,6 +6,7 @@ from aliquot.cluster.state import ClusterState
 from aliquot.cluster.units import plural
 from aliquot.engine.engine import Engine
 from aliquot.manifests import kinds, native, objects
+from aliquot.manifests.dra.generated import complete_claims
 from aliquot.manifests.inputs import Inputs
 from aliquot.manifests.kinds import Ref
 from aliquot.manifests.membership import Hints
@@ -13,29 +14,36 @@ from aliquot.manifests.nodes import read_node
 from aliquot.manifests.pods import read_pod
 from aliquot.manifests.values import Malformed
 from aliquot.manifests.workloads import expand_workloads
+from aliquot.model.claims import Claim
 from aliquot.model.pods import Pod
 
 _OUR_NAMES = ("", native.SCHEDULER_NAME, "kai-scheduler", "hami-scheduler")
+_TOLD_BY_PODS = (*kinds.OWNERS, *kinds.GROUPS, kinds.QUEUE, kinds.KAI_QUEUE)  # what is wrong with one of these
 _SYSTEM_PRIORITIES = {"system-cluster-critical": 2_000_000_000, "system-node-critical": 2_000_001_000}
 
 
-def load(engine: Engine, inputs: Inputs, now: datetime, *, fair_over_time: bool) -> None:
-    state = ClusterState(engine)
+def load(engine: Engine, inputs: Inputs, now: datetime, *, fair_over_time: bool) -> ClusterState:
+    state = ClusterState(engine, as_if_installed=True)
     expand_workloads(inputs)
-    _load_nodes(engine, inputs)
+    complete_claims(inputs)
+    _load_nodes(state, inputs)
     _load_context(state, inputs, [kind for kind in kinds.CONTEXT if kind is not kinds.BUDGET], [])
     list(state.catch_up())
     pods = _load_pods(state, inputs, now)
+    _guess_allocations(engine, inputs, pods)
     _load_context(state, inputs, [kinds.BUDGET], pods)
     list(state.catch_up())
     if fair_over_time:
         engine.set_usage(state.stored_usage)
+    for problem in engine.stock.inventory.problems():
+        inputs.warn(f"{problem}; none of its devices can be allocated")
     for figures in engine.queue_figures():
         if figures.problem:
             inputs.warn(f"the queue {figures.queue.name} {figures.problem}")
+    return state
 
 
-def _load_nodes(engine: Engine, inputs: Inputs) -> None:
+def _load_nodes(state: ClusterState, inputs: Inputs) -> None:
     for ref, (node, source, problem) in inputs.of(kinds.NODE):
         assert isinstance(node, objects.Node)
         if problem:
@@ -43,7 +51,7 @@ def _load_nodes(engine: Engine, inputs: Inputs) -> None:
             inputs.warn(f"{source}: Node {ref.name}: skipped: {problem}")
             continue
         problems: list[str] = []
-        engine.set_node(read_node(node, problems, as_if_installed=True))
+        state.devices.set_node(read_node(node, problems))
         for text in problems:
             inputs.warn(f"{source}: Node {ref.name}: {text}")
 
@@ -52,10 +60,21 @@ def _load_context(state: ClusterState, inputs: Inputs, wanted: list[kinds.Kind],
     for ref, (item, source, problem) in inputs.of(*wanted):
         try:
             state.set_object(ref.kind, item, problem, pods)
-            if problem and ref.kind not in (*kinds.OWNERS, *kinds.GROUPS, kinds.QUEUE, kinds.KAI_QUEUE):
-                raise Malformed(problem)  # for the others, their pods give the cause
+            if problem and ref.kind not in _TOLD_BY_PODS:
+                raise Malformed(problem)
         except Malformed as error:
             inputs.warn(f"{source}: {ref.kind.name} {ref.name}: {error}")
+
+
+def _guess_allocations(engine: Engine, inputs: Inputs, pods: list[Pod]) -> None:
+    """A bound pod has devices, even where the input does not say which."""
+    for pod in sorted((pod for pod in pods if pod.claims and pod.node), key=lambda pod: pod.key):
+        if not all(map(engine.stock.allocation, pod.claims)):
+            for key, allocation in engine.likely_allocations(pod.uid).items():
+                if allocation.results:
+                    engine.set_claim(key, Claim(allocation, frozenset({pod.uid})))
+        for key in (key for key in pod.claims if engine.stock.allocation(key) is None):
+            inputs.warn(f"not counted: the claim {key} of the running pod {pod.key}, whose devices are not known")
 
 
 def _load_pods(state: ClusterState, inputs: Inputs, now: datetime) -> list[Pod]:

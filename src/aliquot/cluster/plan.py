@@ -4,16 +4,21 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
 
+from msgspec import structs
+
+from aliquot.cluster.devices import Devices
 from aliquot.cluster.loading import load
 from aliquot.cluster.wording import describe, describe_eviction
 from aliquot.engine.engine import Engine
 from aliquot.engine.ledger import Ledger
 from aliquot.manifests import native
+from aliquot.manifests.dra.results import quantity_text
 from aliquot.manifests.inputs import Inputs
 from aliquot.manifests.queues import in_units
 from aliquot.manifests.records import binding_annotations
 from aliquot.manifests.values import seconds
 from aliquot.model.cards import MILLION
+from aliquot.model.claims import Allocation
 from aliquot.model.decisions import Eviction
 from aliquot.model.pods import Placement, Pod, State, natural
 from aliquot.model.policy import Options
@@ -43,7 +48,7 @@ class Plan:
                     "pod": placement.pod.key,
                     "node": placement.node,
                     "containers": native.grants_as_json(placement.grants),
-                    "claims": {},
+                    "claims": {key: _as_json(allocation) for key, allocation in placement.pod.allocations.items()},
                     "remote_server": None,
                     "annotations": binding_annotations(placement),
                     "after": self.after.get(placement.pod.uid, []),
@@ -79,7 +84,7 @@ def gpu_figures(figures: QueueFigures) -> dict[str, float | None]:
 
 def make_plan(inputs: Inputs, now: datetime, options: Options, *, fair_over_time: bool = False) -> Plan:
     engine = Engine(options)
-    load(engine, inputs, now, fair_over_time=fair_over_time)
+    state = load(engine, inputs, now, fair_over_time=fair_over_time)
     decisions = engine.decide(seconds(now))
     evictions = [eviction for clearance in decisions.clearances for eviction in clearance.evictions]
     after = _after(engine, evictions)
@@ -93,7 +98,29 @@ def make_plan(inputs: Inputs, now: datetime, options: Options, *, fair_over_time
     pending.sort(key=lambda waiting: (-waiting.pod.priority, waiting.pod.created, natural(waiting.pod.key)))
     engine.withdraw(unplaced)
     placements = decisions.placements + [Placement.of(engine.pods[uid]) for uid in after]
+    placements = [_as_carried_out(placement, state.devices) for placement in placements]
     return Plan(placements, after, evictions, pending, engine.queue_figures(), engine.ledger)
+
+
+def _as_carried_out(placement: Placement, devices: Devices) -> Placement:
+    if (stand_in := devices.stand_in(placement)) is None:
+        return placement
+    pod = placement.pod
+    allocations = pod.allocations | {f"{pod.namespace}/{stand_in.name}": stand_in.allocation}
+    return Placement(structs.replace(pod, allocations=allocations), placement.node, {})
+
+
+def _as_json(allocation: Allocation) -> list[dict[str, object]]:
+    entries = []
+    for result in allocation.results:
+        driver, pool, name = result.device
+        entry: dict[str, object] = {"request": result.request, "driver": driver, "pool": pool, "device": name}
+        if result.admin:
+            entry["admin_access"] = True
+        if result.consumed is not None:
+            entry["consumed_capacity"] = {key: quantity_text(amount) for key, amount in result.consumed}
+        entries.append(entry)
+    return entries
 
 
 def _after(engine: Engine, evictions: list[Eviction]) -> dict[str, list[str]]:

@@ -1,5 +1,6 @@
 """Puts into words what no node has for a pod."""
 
+from aliquot.cluster.device_shortfalls import describe_device_shortfall
 from aliquot.cluster.units import plural, quantity
 from aliquot.model.cards import MILLION, WHOLE_CARD, WHOLE_PORTION, Ask
 from aliquot.model.filters import Operator, Requirement
@@ -12,11 +13,13 @@ _RULED_OUT = {
     Reason.GPU_COUNT: "with too few cards",
     Reason.NODE_SELECTOR: "outside its node selector",
     Reason.NODE_AFFINITY: "outside its node affinity",
+    Reason.CLAIM_NODE: "out of reach of its allocated claims",
     Reason.NODE_NOT_READY: "not ready",
     Reason.NODE_CORDONED: "cordoned",
     Reason.TAINT: "tainted",
     Reason.GPU_MODEL: "with other models",
     Reason.GPU_UUID: "with other card UUIDs",
+    Reason.GPU_ONLY_BY_CLAIM: "whose cards only a claim can have",
     Reason.GPU_MODE: "with cards in another mode",
     Reason.GPU_UNHEALTHY: "with unhealthy cards",
     Reason.GPU_CORDONED: "with cordoned cards",
@@ -29,6 +32,11 @@ _RULED_OUT = {
     Reason.GPU_NUMA: "with the cards on different NUMA nodes",
     Reason.GPU_TOGETHER: "where its containers do not fit together",
     Reason.SEARCH_LIMIT: "where no arrangement was found",
+    Reason.DEVICE_COUNT: "with too few such devices",
+    Reason.DEVICE_POOL: "with an incomplete or invalid pool",
+    Reason.DEVICE_TAINT: "with tainted devices",
+    Reason.DEVICE_BUSY: "whose devices are in use",
+    Reason.DEVICE_TOGETHER: "where its requests cannot be met together",
     Reason.CPU: "short of CPU",
     Reason.MEMORY: "short of memory",
     Reason.POD_COUNT: "at the limit of pods",
@@ -37,7 +45,8 @@ _RULED_OUT = {
 
 
 def describe_shortfall(pod: Pod, refusal: Refusal) -> str:
-    text = _about_nodes(pod, refusal) or _about_cards(pod, refusal)
+    about_the_rest = _about_cards if refusal.request is None else describe_device_shortfall
+    text = _about_nodes(pod, refusal) or about_the_rest(pod, refusal)
     if refusal.earlier:
         ruled_out = ", ".join(f"{plural(count, 'node')} {_RULED_OUT[reason]}" for reason, count in refusal.earlier)
         text += f" (ruled out: {ruled_out})"
@@ -55,6 +64,8 @@ def _about_nodes(pod: Pod, refusal: Refusal) -> str | None:
         case Reason.NODE_AFFINITY:
             terms = (" and ".join(map(_requirement, t.labels + t.fields)) for t in pod.shape.nodes.affinity or ())
             return f"its node affinity, {' or '.join(terms) or 'which is empty'}, matches 0 of {nodes}"
+        case Reason.CLAIM_NODE:
+            return f"its claim {refusal.subject} already has devices, which are out of reach of {which}"
         case Reason.NODE_NOT_READY | Reason.NODE_CORDONED:
             return f"every node it could use is {_RULED_OUT[refusal.reason]}; {which}"
         case Reason.TAINT:
@@ -106,6 +117,8 @@ def _kind_of_card(pod: Pod, ask: Ask, refusal: Refusal) -> str | None:
             )
         case Reason.GPU_UUID:
             return f"{some} with {_choice('UUID', sorted(wish.use_uuids), sorted(wish.avoid_uuids))}; {best}"
+        case Reason.GPU_ONLY_BY_CLAIM:
+            return f"{some}; {refusal.node} {refusal.subject or 'has its other cards only through a DRA driver'}"
         case Reason.GPU_MODE:
             return f"{some} in {' or '.join(sorted(wish.modes))} mode; {best}"
         case Reason.GPU_UNHEALTHY:

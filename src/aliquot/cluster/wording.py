@@ -35,7 +35,14 @@ def describe(pod: Pod, refusal: Refusal) -> str:
 
 
 def describe_placement(placement: Placement) -> str:
-    return "; ".join([f"Assigned {placement.pod.key} to {placement.node}", *describe_grants(placement.grants)])
+    return "; ".join([f"Assigned {placement.pod.key} to {placement.node}", *describe_given(placement)])
+
+
+def describe_given(placement: Placement) -> Iterator[str]:
+    yield from describe_grants(placement.grants)
+    for key, allocation in placement.pod.allocations.items():
+        devices = ", ".join(result.device.name for result in allocation.results)
+        yield f"claim {key.partition('/')[2]} gets {devices or 'no device'}"
 
 
 def describe_grants(grants: Grants) -> Iterator[str]:
@@ -68,7 +75,7 @@ def _noun(millionths: int) -> str:
 
 def _about_pod(refusal: Refusal) -> str | None:
     match refusal.reason:
-        case Reason.INVALID | Reason.NO_SLOT | Reason.GROUP_INVALID:
+        case Reason.INVALID | Reason.NO_SLOT | Reason.GROUP_INVALID | Reason.CLAIM_NOT_READY | Reason.DEVICE_SELECTOR:
             return refusal.subject
         case Reason.UNSUPPORTED:
             return f"needs {refusal.subject}, which Aliquot does not support yet"
@@ -120,6 +127,8 @@ def _about_gang(pod: Pod, refusal: Refusal) -> str | None:
             return f"has a place on {refusal.node} when it is freed by {leaving}: {names}"
         case Reason.WAITING_FOR_ROOM:
             return f"has a place on {refusal.node}, and starts when the pods that its job waits for are gone"
-        case Reason.SEARCH_LIMIT if refusal.node is None:
+        case Reason.SEARCH_LIMIT if refusal.node is None and not pod.claims:
             return f"the search for an arrangement of its {len(pod.askers)} GPU containers reached its limit"
+        case Reason.SEARCH_LIMIT if refusal.node is None:
+            return "the search for devices for its claims reached its limit"
     return None

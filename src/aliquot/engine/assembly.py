@@ -62,9 +62,9 @@ class Assembly:
             return any(self._grow(child, allowed) for child in self._crew.open_parts(part))
         refused: set[Shape] = set()
         for pod in self._crew.waiting(part):
-            if pod.shape not in refused and self._seat(pod, allowed):
+            if (shape := self._world.shape_of(pod)) not in refused and self._seat(pod, allowed):
                 return True
-            refused.add(pod.shape)
+            refused.add(shape)
         return False
 
     def _fill(self, part: Part, allowed: Mask | None) -> bool:
@@ -87,7 +87,7 @@ class Assembly:
         # Rank says who is in the minimum. Among them the largest go first, being the hardest to fit.
         pods[:wanted] = sorted(pods[:wanted], key=lambda pod: self._world.demand([pod]), reverse=True)
         leaders = [pod.uid for pod in pods[:wanted] if pod.rank >= LEADER_RANK]
-        filled = self._enough(pods, wanted, lambda pod: self._seat(pod, allowed), lambda pod: pod.shape)
+        filled = self._enough(pods, wanted, lambda pod: self._seat(pod, allowed), self._world.shape_of)
         return filled and all(self._world.pods[uid].node for uid in leaders)
 
     def _enough(

@@ -71,6 +71,14 @@ def _charge(pod: Pod, models: tuple[tuple[str, int], ...], mib: int, cores: int)
     return Charge(pod.job.queue, pod.namespace, pod.state, (*amounts, *firm, mib, cores), models, pod.returns)
 
 
+def with_claims(charge: Charge, costs: Sequence[tuple[str, int]], *, firm: bool) -> Charge:
+    """A namespace's quota on GPU memory and compute counts grants alone."""
+    figures, total = list(charge.figures), sum(cost for _, cost in costs)
+    figures[Resource.GPU] += total
+    figures[FIRM + Resource.GPU] += total * firm
+    return charge._replace(figures=tuple(figures), models=(*charge.models, *costs))
+
+
 def on_model(models: Iterable[tuple[str, int]], name: str) -> int:
     return sum(cost for model, cost in models if names_model(name, model))
 

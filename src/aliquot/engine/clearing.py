@@ -81,8 +81,8 @@ class Clearing:
             return True
         narrowed = affordable(world, pod, now=False)
         shapes = [narrowed] if narrowed else []
-        if narrowed != pod.shape and self._grounds.action is not Action.CONSOLIDATE:
-            shapes.append(pod.shape)  # a limit is in the way, which evictions may lift
+        if narrowed != (shape := world.shape_of(pod)) and self._grounds.action is not Action.CONSOLIDATE:
+            shapes.append(shape)  # a limit is in the way, which evictions may lift
         return any(self._seat_as(pod, shape, allowed) for shape in shapes)
 
     def _seat_as(self, pod: Pod, shape: Shape, allowed: Mask | None) -> bool:
@@ -136,7 +136,8 @@ class Clearing:
         if self._grounds.action is not Action.CONSOLIDATE:
             return True
         for victim in sorted(victims, key=lambda pod: self._world.demand([pod]), reverse=True):
-            successor = structs.replace(victim.unplaced(), uid=moved_uid(victim.uid), placeholder=True)
+            claims = tuple(map(moved_uid, victim.claims))
+            successor = structs.replace(victim.unplaced(), uid=moved_uid(victim.uid), claims=claims, placeholder=True)
             if not seat(self._world, successor, None, State.MOVED):
                 return False
         return True

@@ -30,37 +30,39 @@ class Drainer:
         return seated
 
     def _seat(self, pod: Pod, allowed: Mask | None) -> bool:
-        if pod.shape not in self._untried or self._untried[pod.shape][0] is not allowed:
-            if put_best(self._world, pod, pod.shape, allowed, State.RESERVED):
+        shape = self._world.shape_of(pod)
+        if shape not in self._untried or self._untried[shape][0] is not allowed:
+            if put_best(self._world, pod, shape, allowed, State.RESERVED):
                 return True
-            self._untried[pod.shape] = allowed, self._emptiest_first(pod, allowed)
-        rows = self._untried[pod.shape][1]
+            self._untried[shape] = allowed, self._emptiest_first(pod, shape, allowed)
+        rows = self._untried[shape][1]
         while rows:
-            if self._seat_on(pod, rows[0]):
+            if self._seat_on(pod, shape, rows[0]):
                 return True
             rows.popleft()
         return False
 
-    def _emptiest_first(self, pod: Pod, allowed: Mask | None) -> deque[int]:
+    def _emptiest_first(self, pod: Pod, shape: Shape, allowed: Mask | None) -> deque[int]:
         columns = self._world.ledger.soon
-        rows = self._world.soon.ever_open(pod.shape, open_to(self._world, pod, allowed)).nonzero()[0]
+        rows = self._world.soon.ever_open(shape, open_to(self._world, pod, allowed)).nonzero()[0]
         free = columns.cards(rows).free_share().sum(axis=1)
         return deque(rows[np.lexsort((columns.name_rank()[rows], -free))].tolist())
 
-    def _seat_on(self, pod: Pod, row: int) -> bool:
+    def _seat_on(self, pod: Pod, shape: Shape, row: int) -> bool:
         world = self._world
         node = world.ledger.soon.node(row)
         account = world.ledger.account(node.name)
         ending = frozenset(
-            uid
-            for uid, other in account.pods.items()
+            other.uid
+            for other in (*account.pods.values(), *world.stock.attached_pods())
             if other.state is not State.LEAVING and other.job_key != pod.job_key and self._ends(other)
         )
-        trial = Trial(account, pod.shape, world.soon.eligible_cards(pod.shape, row))
+        trial = Trial(world.stock, account, shape, world.soon.eligible_cards(shape, row))
         if not trial.fits_without(ending):
             return False
         used = account.soon()[1]
         way = trial.arrangement(sorted(range(len(used)), key=used.__getitem__))
         if way is not None:
-            world.put(Place(node, [at for cards in way for at in cards]).given_to(pod, State.RESERVED, world.time))
+            allocations = trial.solution.allocations if trial.solution else ()
+            world.put_at(pod, Place(node, [at for cards in way for at in cards], allocations), State.RESERVED)
         return way is not None

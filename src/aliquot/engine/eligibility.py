@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from aliquot.engine.columns import Columns, Cursor, Ints, Mask
 from aliquot.engine.recent import Recent
-from aliquot.model.cards import WHOLE_CARD, Card
-from aliquot.model.filters import CardFilter, NodeFilter, Taint, selects
+from aliquot.model.cards import WHOLE_CARD, Card, Mode
+from aliquot.model.filters import CardFilter, NodeFilter, Taint, reaches, selects
 from aliquot.model.nodes import Node, Service
 from aliquot.model.pods import Shape
 from aliquot.model.refusals import Reason
@@ -19,9 +19,8 @@ _CORDONED = Taint("node.kubernetes.io/unschedulable")
 # What the pod asks for comes before what is wrong with the node, so that a refusal speaks of nodes it wants.
 NODE_RULES: dict[Reason, Callable[[NodeFilter, Node], bool]] = {
     Reason.NODE_SELECTOR: lambda wish, node: selects(wish.selector, node.labels),
-    Reason.NODE_AFFINITY: lambda wish, node: (
-        wish.affinity is None or any(term.matches(node.name, node.labels) for term in wish.affinity)
-    ),
+    Reason.NODE_AFFINITY: lambda wish, node: reaches(wish.affinity, node.name, node.labels),
+    Reason.CLAIM_NODE: lambda wish, node: all(reaches(terms, node.name, node.labels) for terms in wish.reaches),
     Reason.NODE_NOT_READY: lambda wish, node: node.ready or wish.tolerates(_NOT_READY),
     Reason.NODE_CORDONED: lambda wish, node: not node.cordoned or wish.tolerates(_CORDONED),
     Reason.TAINT: lambda wish, node: all(map(wish.tolerates, node.taints)),
@@ -32,6 +31,7 @@ CARD_RULES: dict[Reason, Callable[[CardFilter, Card], bool]] = {
         wish.models.allows(card.model) and (wish.kinds is None or card.kind in wish.kinds)
     ),
     Reason.GPU_UUID: lambda wish, card: wish.allows_uuid(card.uuid),
+    Reason.GPU_ONLY_BY_CLAIM: lambda _, card: card.mode is not Mode.CLAIMED,
     Reason.GPU_MODE: lambda wish, card: card.mode in wish.modes,
     Reason.GPU_UNHEALTHY: lambda _, card: card.healthy,
     Reason.GPU_CORDONED: lambda _, card: not card.cordoned,
@@ -88,4 +88,6 @@ def _service_needed(shape: Shape) -> Service:
     picks_cards = shape.cards.names_cards or (shape.same_numa and shape.most_cards > 1)
     if picks_cards or any(ask.share != WHOLE_CARD for ask in shape.asks):
         return Service.SLICES
-    return Service.WHOLE_CARDS
+    # A claim gives each container cards of its own, so an init container could not reuse the pod's.
+    reuses_cards = len(shape.asks) > 1 and any(ask.span.transient for ask in shape.asks)
+    return Service.WHOLE_CARDS if reuses_cards else Service.BY_CLAIM

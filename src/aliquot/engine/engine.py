@@ -4,12 +4,16 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 
 from msgspec import structs
 
+from aliquot.engine.candidates import STEPS_PER_NODE
 from aliquot.engine.clearing import put_back
 from aliquot.engine.cycle import Cycle
 from aliquot.engine.mix import Mix
+from aliquot.engine.stock import Holding
 from aliquot.engine.waiting import Explainer, Why
 from aliquot.engine.world import World
+from aliquot.model.claims import Allocation, Claim
 from aliquot.model.decisions import Clearance, Decisions
+from aliquot.model.devices import Pool, PoolId
 from aliquot.model.nodes import Node
 from aliquot.model.pods import Pod, State
 from aliquot.model.policy import Options
@@ -28,7 +32,9 @@ class Engine:
         )
         self._mix = Mix()
         self._stuck: set[str] = set()
+        self.options = options
         self.ledger = world.ledger
+        self.stock = world.stock
         self.pods: Mapping[str, Pod] = world.pods
         self.quotas = world.quotas
         self.version = 0  # changes whenever a reason might
@@ -68,6 +74,37 @@ class Engine:
             self.ledger.set_node(name, None)
             self._changed(freed=True)
 
+    def set_pools(self, pools: Mapping[PoolId, Pool | None]) -> set[str | None]:
+        """None for one that is gone. Returns the places whose devices have changed."""
+        changed = (item for item in pools.items() if self.stock.inventory.pool(item[0]) != item[1])
+        places = {place for pool_id, pool in changed for place in self._world.set_pool(pool_id, pool)}
+        if places:
+            self._touch_waiting(self.stock.holdings.values())  # their prices may differ
+            self._changed(freed=True)
+        return places
+
+    def set_claim(self, key: str, claim: Claim | None) -> None:
+        """None for one that is not allocated, or gone."""
+        before = self.stock.holdings[key].fact if key in self.stock.holdings else None
+        if before != claim:
+            holding, _, places = self._world.set_claim(key, claim)
+            if (before is None) != (claim is None):
+                self._touch_waiting([holding])
+            self._changed(freed=bool(places or holding.waiting) or claim is None)
+
+    def likely_allocations(self, uid: str) -> dict[str, Allocation]:
+        """For a bound pod whose claims are not known to be allocated: devices that they could have on its node."""
+        pod = self.pods[uid]
+        node, shape = self.ledger.node(pod.node or ""), self._world.shape_of(pod)
+        solution = node and self._world.now.outfitter(node).solve_or_give_up(shape, STEPS_PER_NODE)
+        keys = [key for key in pod.claims if self.stock.allocation(key) is None]
+        return dict(zip(keys, solution.allocations, strict=True)) if solution else {}
+
+    def is_contested(self, claim: str) -> bool:
+        """Whether a device of the claim has been given to another as well."""
+        holding = self.stock.holdings.get(claim)
+        return holding is not None and any(map(self.stock.actual.overdrawn, holding.uses))
+
     def set_queues(self, queues: Mapping[str, Queue]) -> None:
         self._world.quotas.set_queues(queues)
         self._changed(freed=True)
@@ -97,6 +134,7 @@ class Engine:
         self._count(before, pod)
         adopts = before is None and pod.nomination is not None and pod.state is State.WAITING and not pod.blocked
         moved = self._world.put(pod)
+        self._touch_waiting(each for each in self.stock.of(pod) if len(each.placed) + len(each.waiting) == 2)
         if adopts and pod.nomination is not None:
             cycle.nominations.adopt(pod)
             cycle.remind(pod.nomination.expires)
@@ -195,6 +233,9 @@ class Engine:
         self.version += 1
         self._cycle.changed(freed=freed, review=review)
 
+    def _touch_waiting(self, holdings: Iterable[Holding]) -> None:
+        self._cycle.touched.update(pod.job_key for holding in holdings for pod in holding.waiting.values())
+
     def _count(self, before: Pod | None, after: Pod | None) -> None:
         shapes = [pod.shape if pod and pod.state is not State.FINISHED else None for pod in (before, after)]
         for pod, shape, times in zip((before, after), shapes, (-1, 1), strict=True):
@@ -216,12 +257,14 @@ class Engine:
             return structs.replace(pod, state=State.LEAVING, returns=before.returns)
         if pod.state is State.LEAVING and pod.uid in self._stuck:
             return structs.replace(pod, state=State.RUNNING, evictable=False)
-        same_ask = (before.shape, before.job_key) == (pod.shape, pod.job_key) and not pod.blocked
-        if pod.state is State.WAITING and before.state is State.NOMINATED and before.node and same_ask:
-            return pod.placed(before.node, before.grants, State.NOMINATED, before.started)
+        same_ask = (before.shape, before.claims, before.job_key) == (pod.shape, pod.claims, pod.job_key)
+        still_waits = pod.state is State.WAITING and same_ask and not pod.blocked
+        if still_waits and before.state is State.NOMINATED and before.node:
+            return pod.placed(before.node, before.grants, State.NOMINATED, before.started, before.allocations)
         return pod
 
 
 def _bearing(pod: Pod) -> object:
     """What about a placed pod can matter to others."""
-    return pod.node, pod.state, pod.holds, pod.shape, pod.repulsions, pod.job, pod.priority, pod.evictable, pod.labels
+    held = pod.node, pod.state, pod.holds, pod.claims, pod.shape
+    return *held, pod.repulsions, pod.job, pod.priority, pod.evictable, pod.labels

@@ -20,7 +20,7 @@ def _fullness(cards: Cards, weights: FullnessWeights) -> Ints:
 
 def node_fullness(columns: Columns, shape: Shape, rows: Ints) -> Ints:
     """By the totals of the node's cards; for a pod with no card, by its CPU and its count of pods."""
-    if shape.asks:
+    if shape.asks or shape.claims:
         return _fullness(Cards(*(figure.sum(axis=1) for figure in columns.cards(rows))), FullnessWeights())
     total = np.zeros(len(rows), np.int64)
     for resource in (CPU, PODS):

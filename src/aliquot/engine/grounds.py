@@ -92,7 +92,8 @@ class Consolidation(Grounds):
                     yield from filter(None, by_priority.values())
 
     def admits(self, pod: Pod) -> bool:
-        return super().admits(pod) and pod.movable and self._world.soon.best(pod.shape) is not None
+        movable = pod.movable and self._world.stock.goes_with(pod)
+        return super().admits(pod) and movable and self._world.soon.best(pod.shape) is not None
 
     def allows(self, lots: Lots) -> bool:
         # A gang's pods would have to find room together, and one that has a topology is not free to go anywhere.

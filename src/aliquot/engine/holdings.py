@@ -7,7 +7,7 @@ The answer depends only on the node and the set of its pods, never on the order 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from aliquot.model.cards import Card, Hold, Load, Share, Span, peak_load
+from aliquot.model.cards import Card, Hold, Load, Mode, Share, Span, peak_load
 from aliquot.model.pods import Pod
 
 _STEPS = 2000
@@ -142,9 +142,12 @@ class _Guess:
         sorts: dict[object, int] = {}
         for at, card in enumerate(self._cards):
             if self._used[at].plus(bundle.load_on(card)).fits(card):
-                sorts.setdefault((card.memory_mib, card.healthy, self._used[at], at in beside), at)
+                sorts.setdefault((card.memory_mib, card.healthy, card.mode, self._used[at], at in beside), at)
         # Bundles stay apart where they can. Assuming a healthy card errs on the side of less room.
-        return sorted(sorts.values(), key=lambda at: (at in beside, not self._cards[at].healthy, self._room(at)))
+        return sorted(sorts.values(), key=lambda at: (at in beside, *self._unlikeliness(at)))
+
+    def _unlikeliness(self, at: int) -> tuple[bool, bool, int]:
+        return self._cards[at].mode is Mode.CLAIMED, not self._cards[at].healthy, self._room(at)
 
     def _room(self, at: int) -> int:
         return self._cards[at].memory_mib - self._used[at].memory_mib

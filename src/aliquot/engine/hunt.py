@@ -47,6 +47,9 @@ class Hunt:
         candidates.sort(key=rank, reverse=True)
         candidates.sort(key=lambda pod: (self._losses[pod.uid][0], pod.rank, self._losses[pod.uid]))
         self.cheapest_first = [pod.uid for pod in candidates]
+        attached = {pod.uid for pod in world.stock.attached_pods()}
+        self._attached = attached & self._losses.keys()  # they may free a device for any node
+        self._turns = {uid: turn for turn, uid in enumerate(self.cheapest_first)} if self._attached else {}
         for pod in candidates:
             if pod.node is not None and world.ledger.node(pod.node):
                 self._by_node.setdefault(pod.node, []).append(pod.uid)
@@ -62,7 +65,9 @@ class Hunt:
         heap = self._heap(shape, allowed)
         while heap:
             _, name_rank, node, skip = heapq.heappop(heap)
-            found = _Search(self._world, self._protection, grounds, shape, node, earlier).options(self._alive(node))
+            found = _Search(self._world, self._protection, grounds, shape, node, earlier).options(
+                self._alive(node, shape)
+            )
             for at, option in enumerate(found[skip:], skip):
                 if heap and (option.loss, name_rank) > heap[0][:2]:
                     heapq.heappush(heap, (option.loss, name_rank, node, at))
@@ -70,13 +75,19 @@ class Hunt:
                 try:
                     yield option
                 except GeneratorExit:  # it was taken, and the node may serve again
-                    if alive := self._alive(node):
+                    if alive := self._alive(node, shape):
                         heapq.heappush(heap, (self._bound([pod.uid for pod in alive]), name_rank, node, 0))
                     raise
 
-    def _alive(self, node: str) -> list[Pod]:
-        pods = map(self._world.pods.get, self._by_node[node])
-        return [pod for pod in pods if pod is not None and pod.state is State.RUNNING and pod.node == node]
+    def _candidates(self, node: str, shape: Shape) -> list[str]:
+        uids = self._by_node.get(node, [])
+        return (
+            sorted({*uids, *self._attached}, key=self._turns.__getitem__) if shape.claims and self._attached else uids
+        )
+
+    def _alive(self, node: str, shape: Shape) -> list[Pod]:
+        pods = filter(None, map(self._world.pods.get, self._candidates(node, shape)))
+        return [pod for pod in pods if pod.state is State.RUNNING and (pod.node == node or pod.uid in self._attached)]
 
     def _bound(self, uids: list[str]) -> Loss:
         return min(map(self._losses.__getitem__, uids))
@@ -87,9 +98,9 @@ class Hunt:
         columns = self._world.ledger.soon
         ranks = columns.name_rank().tolist()
         heap = [
-            (self._bound(self._by_node[name]), ranks[row], name, 0)
+            (self._bound(uids), ranks[row], columns.node(row).name, 0)
             for row in self._world.soon.ever_open(shape, allowed).nonzero()[0].tolist()
-            if (name := columns.node(row).name) in self._by_node
+            if (uids := self._candidates(columns.node(row).name, shape))
         ]
         heapq.heapify(heap)
         if allowed is None:
@@ -109,7 +120,7 @@ class _Search:
         self._node = node
         self._earlier = earlier
         self._account: Account = world.ledger.account(node)
-        self._trial = Trial(self._account, shape, world.soon.eligible_cards(shape, self._account.row))
+        self._trial = Trial(world.stock, self._account, shape, world.soon.eligible_cards(shape, self._account.row))
 
     def options(self, candidates: list[Pod]) -> list[Option]:
         pool = [pod for pod in candidates if self._grounds.admits(pod)]
@@ -133,11 +144,11 @@ class _Search:
         if len(pool) > 1 and self._shape.most_cards <= 1:
             by_card: dict[int, list[Pod]] = {}
             for pod in pool:
-                for position in self._account.loads[pod.uid]:
+                for position in self._account.cards_of(pod):
                     by_card.setdefault(position, []).append(pod)
             yield from (pods for _, pods in sorted(by_card.items()) if 1 < len(pods) < len(pool))
         if len(pool) > 1:
-            yield from ([pod] for pod in pool if len(self._account.loads[pod.uid]) >= self._shape.most_cards)
+            yield from ([pod] for pod in pool if len(self._account.cards_of(pod)) >= self._shape.most_cards)
 
     def _fewest(self, seeds: list[Pod]) -> list[Pod]:
         """Nothing, if all of them are not enough."""
@@ -158,7 +169,7 @@ class _Search:
 
     def _is_enough(self, seeds: list[Pod]) -> bool:
         if not all(pod.job.root.is_loose for pod in seeds):
-            seeds = [pod for lot in self._protection.with_fallen(seeds) for pod in lot if pod.node == self._node]
+            seeds = [pod for lot in self._protection.with_fallen(seeds) for pod in lot]
         return self._trial.fits_without(frozenset(pod.uid for pod in seeds))
 
     def _is_allowed(self, seeds: list[Pod]) -> bool:

@@ -13,12 +13,23 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from aliquot.engine.charges import Charge, charge_for
 from aliquot.engine.columns import Columns
 from aliquot.engine.holdings import Loads, named_loads, settle
-from aliquot.model.cards import MILLION, Card, CardKind, Load
+from aliquot.engine.stock import Stock
+from aliquot.engine.usage import Usage
+from aliquot.model.cards import MILLION, Card, CardKind, Load, Mode
 from aliquot.model.nodes import CPU, MEMORY, Node
 from aliquot.model.pods import Pod, State
 from aliquot.model.queues import Amounts
 
 Taken = tuple[Mapping[str, int], Sequence[Load]]  # of the node's resources, and of each card
+
+
+def claimed_load(card: Card, millionths: int) -> Load:
+    """Any claim on a card takes all its slots, which keeps slices off it."""
+    if not millionths:
+        return Load()
+    share = min(millionths, MILLION)
+    slots = 1 if card.mode is Mode.CLAIMED else card.slots
+    return Load(card.memory_mib * share // MILLION, card.cores * share // MILLION, slots)
 
 
 class _Sum:
@@ -42,8 +53,10 @@ class _Sum:
 class Account:
     """The books of one node. Pods may be known before their node is, or after it is gone."""
 
-    def __init__(self) -> None:
+    def __init__(self, stock: Stock) -> None:
         self.node: Node | None = None
+        self.is_claimable = False  # a DRA driver publishes some of its cards
+        self._stock = stock
         self.row = -1
         self.pods: dict[str, Pod] = {}
         self.loads: dict[str, Loads] = {}  # by pod UID
@@ -55,17 +68,44 @@ class Account:
         return self.node.cards if self.node else ()
 
     def soon(self) -> Taken:
-        return self._running_and(self._kept, self._kept)
+        return self._with_claims(self._running_and(self._kept, self._kept), self._stock.soon)
 
     def now(self) -> Taken:
-        return self._running_and(self._kept, self._leaving)
+        return self._with_claims(self._running_and(self._kept, self._leaving), self._stock.soon, self._stock.actual)
 
     def actual(self) -> Taken:
-        return self._running_and(self._leaving, self._leaving)
+        return self._with_claims(self._running_and(self._leaving, self._leaving), self._stock.actual)
+
+    def slices(self, *, now: bool) -> Sequence[Load]:
+        """What pods take of each card other than by claims."""
+        return self._running_and(self._kept, self._leaving if now else self._kept)[1]
+
+    def claimed(self, *usages: Usage) -> list[Load]:
+        """What claims take of each card."""
+        return [claimed_load(card, max(usage.drawn(card.claim_key) for usage in usages)) for card in self.cards]
+
+    def claim_loads(self, pod: Pod) -> Iterator[tuple[str, int, Load]]:
+        """Each of the pod's claims, with the position of each card that it has part of, and that part."""
+        positions = {card.claim_key: at for at, card in enumerate(self.cards) if card.claim_key} if pod.claims else {}
+        for holding in self._stock.of(pod):
+            for use in holding.uses:
+                if (at := positions.get(use.card)) is not None:
+                    yield holding.key, at, claimed_load(self.cards[at], max(use.cost, 1))
+
+    def cards_of(self, pod: Pod) -> set[int]:
+        """The positions of the cards that it has part of, in either way."""
+        return {*self.loads.get(pod.uid, ()), *(at for _, at, _ in self.claim_loads(pod))}
 
     def describe(self, node: Node | None) -> None:
         self.node = node
+        self.is_claimable = any(card.claim_key for card in self.cards)
         self._settle()
+
+    def claims_changed(self) -> bool:
+        """Whether the pods' loads were worked out anew."""
+        if moved := self._guessing:
+            self._settle()
+        return moved
 
     def replace(self, before: Pod | None, after: Pod | None) -> bool:
         """Whether the other pods' loads were worked out anew."""
@@ -84,6 +124,9 @@ class Account:
         if moved:
             self._settle()
         return moved
+
+    def _with_claims(self, taken: Taken, *usages: Usage) -> Taken:
+        return (taken[0], list(map(Load.plus, taken[1], self.claimed(*usages)))) if self.is_claimable else taken
 
     def _sum_for(self, pod: Pod) -> _Sum:
         if pod.state is State.RUNNING:
@@ -109,19 +152,21 @@ class Account:
         self.loads = {}
         for kept in (False, True):
             pods = [pod for pod in self.pods.values() if pod.state.is_kept == kept]
-            self.loads |= settle(cards, pods, self._running.used)
+            claims = self._stock.soon if kept else self._stock.actual
+            self.loads |= settle(cards, pods, self._with_claims(({}, self._running.used), claims)[1])
             for pod in pods:
                 self._sum_for(pod).add(pod, self.loads[pod.uid], 1)
 
 
 class Ledger:
-    def __init__(self, charged: Callable[[str, Charge | None], None]) -> None:
+    def __init__(self, stock: Stock, charged: Callable[[Pod, Charge], None]) -> None:
         """`charged` is told what each pod costs, whenever that may have changed."""
         self.now = Columns(lambda name: self._accounts[name].now())
         self.soon = Columns(lambda name: self._accounts[name].soon())
         self.kinds: Counter[CardKind] = Counter()  # of the cards in service
         self.supply: Amounts = (0, 0, 0)
         self.nodes_version = 0
+        self._stock = stock
         self._charged = charged
         self._accounts: dict[str, Account] = {}
 
@@ -163,16 +208,25 @@ class Ledger:
             moved |= settled
         return moved
 
+    def devices_changed(self, name: str) -> None:
+        """Claims have taken or freed devices of the node, or its devices are others now."""
+        if (account := self._accounts.get(name)) is not None:
+            self._publish(name, list(account.pods.values()) if account.claims_changed() else [])
+
+    def recharge(self, pod: Pod) -> None:
+        account = self._accounts[pod.node or ""]
+        self._charged(pod, charge_for(pod, account.cards, account.loads[pod.uid]))
+
     def _open(self, name: str) -> Account:
         if name not in self._accounts:
-            self._accounts[name] = Account()
+            self._accounts[name] = Account(self._stock)
         return self._accounts[name]
 
     def _offer(self, node: Node | None, times: int) -> None:
         if node is None:
             return
         for card in node.cards:
-            if kind := card.kind:
+            if (kind := card.kind) and card.mode is not Mode.CLAIMED:
                 self.kinds[kind] += times
                 if not self.kinds[kind]:
                     del self.kinds[kind]
@@ -184,7 +238,7 @@ class Ledger:
     def _publish(self, name: str, pods: list[Pod]) -> None:
         account = self._accounts[name]
         for pod in pods:
-            self._charged(pod.uid, charge_for(pod, account.cards, account.loads[pod.uid]))
+            self.recharge(pod)
         if account.node is not None:
             self.now.touch(account.row)
             self.soon.touch(account.row)

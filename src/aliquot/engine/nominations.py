@@ -1,7 +1,7 @@
 """Room that is kept for pods until those in their way have left, and for the successors of moved pods."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from msgspec import structs
@@ -117,12 +117,18 @@ class Nominations:
     def blockers(self, pod: Pod) -> list[Pod]:
         """The leaving pods that hold what is kept for this one."""
         account = self._world.ledger.account(pod.node or "")
-        cards, resources = self._still_taken(pod)
+        cards, resources, devices = self._still_taken(pod)
+        stock = self._world.stock
+        neighbours = account.pods | {other.uid: other for other in stock.attached_pods() if devices}
         return [
             other
-            for other in account.pods.values()
+            for other in neighbours.values()
             if other.state is State.LEAVING
-            and (cards & account.loads[other.uid].keys() or any(name in resources for name, _ in other.shape.resources))
+            and (
+                cards & account.cards_of(other)
+                or (other.node == pod.node and any(name in resources for name, _ in other.shape.resources))
+                or any(devices & use.exhaustibles for holding in stock.of(other) for use in holding.uses)
+            )
         ]
 
     def review(self) -> Review:
@@ -149,6 +155,7 @@ class Nominations:
         world = self._world
         if not (pods := self._nominees(promise)):
             return False
+        pods = [self._outfitted(pod) for pod in pods]
         crew = world.crews[pods[0].job_key]
         sound = crew.stands(crew.job.root, crew.placed) and all(is_sound(world, pod) for pod in pods)
         if sound and world.time >= promise.not_before and self._start(pods, promise.anywhere):
@@ -161,6 +168,16 @@ class Nominations:
         review.overdue += [other for other in in_the_way if other.leaves_by and other.leaves_by < world.time]
         review.withdrawn += self._release(promise)
         return False
+
+    def _outfitted(self, pod: Pod) -> Pod:
+        """A recorded nomination names no devices. They are chosen again, among those that are being freed."""
+        world = self._world
+        if pod.claims and not pod.allocations:
+            with world.what_if() as trial:
+                world.put(pod.unplaced())
+                if seat(world, pod.unplaced(), only(world, pod.node or ""), State.NOMINATED):
+                    trial.keep()
+        return world.pods[pod.uid]
 
     def _start(self, pods: list[Pod], anywhere: bool) -> bool:
         world = self._world
@@ -176,15 +193,22 @@ class Nominations:
                     return False
             return crew.stands(crew.job.root, crew.running) and trial.keep()
 
-    def _still_taken(self, pod: Pod) -> tuple[set[int], set[str]]:
-        """The cards and the resources of its node on which it would not fit at this moment."""
+    def _still_taken(self, pod: Pod) -> tuple[set[int], set[str], set[Hashable]]:
+        """The cards, the resources of its node and the devices in which it would not fit at this moment."""
         account = self._world.ledger.account(pod.node or "")
         requested, used = account.actual()
         allocatable = account.node.allocatable if account.node else {}
         cards = {
             at for at, load in account.loads[pod.uid].items() if not fits_beside(pod, account.cards[at], load, used[at])
         }
-        return cards, {name for name, n in pod.shape.resources if requested.get(name, 0) + n > allocatable.get(name, 0)}
+        resources = {name for name, n in pod.shape.resources if requested.get(name, 0) + n > allocatable.get(name, 0)}
+        if not pod.claims:
+            return cards, resources, set()
+        sliced = (other for other in account.pods.values() if other.state is State.LEAVING)
+        cards |= (account.cards_of(pod) - account.loads[pod.uid].keys()) & {
+            at for other in sliced for at in account.loads[other.uid]
+        }
+        return cards, resources, self._world.stock.still_taken(pod)
 
     def _hand_over_moves(self, review: Review) -> None:
         world = self._world

@@ -1,20 +1,26 @@
 """Finds the best place for a shape. Fit and score are cached per node, and redone only where a node has changed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from aliquot.engine.candidates import Candidates, candidates
-from aliquot.engine.columns import Columns, Cursor, Ints, Mask
+from aliquot.engine.allocator import Solution
+from aliquot.engine.arrange import OutOfSteps
+from aliquot.engine.candidates import STEPS_PER_NODE, STEPS_PER_POD, Candidates, candidates
+from aliquot.engine.columns import Cursor, Ints, Mask
 from aliquot.engine.eligibility import Eligibility
 from aliquot.engine.fullness import node_fullness
+from aliquot.engine.ledger import Ledger
 from aliquot.engine.mix import Weights
+from aliquot.engine.outfitter import Outfitter, closed_cards, steps_for_node
 from aliquot.engine.recent import Recent
+from aliquot.engine.stock import Stock
 from aliquot.engine.stranding import Stranding
 from aliquot.model.cards import Card, Grant, Share
+from aliquot.model.claims import Allocation
 from aliquot.model.nodes import Node, Service
-from aliquot.model.pods import Pod, Shape, State
+from aliquot.model.pods import Grants, Pod, Shape
 from aliquot.model.policy import CardKey, Policy
 
 _NO_FIT = np.iinfo(np.int64).max
@@ -24,14 +30,14 @@ _MOST_CELLS = 1 << 23
 class Place(NamedTuple):
     node: Node
     positions: list[int]  # the cards of the first ask, then of the second, and so on
+    allocations: tuple[Allocation, ...] = ()  # one for each of the shape's claims
 
-    def given_to(self, pod: Pod, state: State, time: float) -> Pod:
+    def grants_for(self, pod: Pod) -> Grants:
         positions = iter(self.positions)
-        grants = {
+        return {
             container: tuple(self._grant(self.node.cards[next(positions)], ask.share) for _ in range(ask.count))
             for container, ask in zip(pod.askers, pod.shape.asks, strict=True)
         }
-        return pod.placed(self.node.name, grants, state, time)
 
     def _grant(self, card: Card, share: Share) -> Grant:
         memory_mib = share.memory_on(card.memory_mib)
@@ -46,12 +52,18 @@ class _Scores:
         self.unsure: tuple[int, ...] = ()  # rows whose search was cut short
         self.cost: Ints = np.full(height, _NO_FIT)
         self.choice = np.zeros((height, sum(ask.count for ask in shape.asks)), np.uint8)
+        # Claims are solved only on nodes that could win. Until then a node is taken to meet their first alternatives.
+        self.rank: Ints = np.zeros(height if shape.claims else 0, np.int64)
+        self.attached_version = 0
 
 
 class Placer:
-    def __init__(self, columns: Columns, policy: Policy) -> None:
+    def __init__(self, ledger: Ledger, stock: Stock, policy: Policy, *, now: bool) -> None:
+        self._columns = columns = ledger.now if now else ledger.soon
         self.eligibility = Eligibility(columns)
-        self._columns = columns
+        self.stock = stock
+        self._ledger = ledger
+        self._is_now = now
         self._policy = policy
         self._stranding = Stranding(columns, {})
         self._scores: Recent[Shape, _Scores] = Recent(columns, lambda s: _Scores(columns.height, s), _MOST_CELLS)
@@ -67,15 +79,15 @@ class Placer:
             return None
         scores = self._refreshed(shape)
         cost = scores.cost if allowed is None else np.where(allowed, scores.cost, _NO_FIT)
-        least = cost.min()
-        if least == _NO_FIT:
-            return None
-        rows = (cost == least).nonzero()[0]
-        if len(rows) > 1:
-            free_gpu = self._stranding.free_gpu[rows]
-            rows = rows[free_gpu == free_gpu.min()]
-        row = int(rows[self._columns.name_rank()[rows].argmin()])
-        return Place(self._columns.node(row), scores.choice[row].tolist())
+        if shape.claims:
+            return self._best_with_claims(shape, scores, cost)
+        row = self._cheapest(cost)
+        return None if row is None else Place(self._columns.node(row), scores.choice[row].tolist())
+
+    def outfitter(self, node: Node) -> Outfitter:
+        stock, slices = self.stock, self._ledger.account(node.name).slices(now=self._is_now)
+        usages = [stock.soon, stock.actual] if self._is_now else [stock.soon]
+        return Outfitter(stock, node, usages, closed_cards(node, slices))
 
     def ways(self, shape: Shape, rows: Ints) -> Candidates:
         """How the shape could use the cards of these nodes, leaving aside everything but cards."""
@@ -99,6 +111,62 @@ class Placer:
         cards = self._columns.cards(np.arange(self._columns.height))
         return int(np.maximum(cards.free_mib, 0)[cards.kind > 0].sum())
 
+    def _cheapest(self, cost: Ints) -> int | None:
+        least = cost.min()
+        if least == _NO_FIT:
+            return None
+        rows = (cost == least).nonzero()[0]
+        if len(rows) > 1:
+            free_gpu = self._stranding.free_gpu[rows]
+            rows = rows[free_gpu == free_gpu.min()]
+        return int(rows[self._columns.name_rank()[rows].argmin()])
+
+    def _in_turn(self, cost: Ints, rank: Ints) -> Iterator[int]:
+        """The rows that fit, best first. The first is mostly enough, so the rest are sorted only on demand."""
+        if (first := self._cheapest(np.where(rank == 0, cost, _NO_FIT))) is not None:
+            yield first
+        rows = (cost != _NO_FIT).nonzero()[0]
+        keys = (self._columns.name_rank()[rows], self._stranding.free_gpu[rows], cost[rows], rank[rows])
+        yield from (row for row in rows[np.lexsort(keys)].tolist() if row != first)
+
+    def _best_with_claims(self, shape: Shape, scores: _Scores, cost: Ints) -> Place | None:
+        """Earlier alternatives come before packing."""
+        best: tuple[tuple[int, ...], Place] | None = None
+        steps = STEPS_PER_POD
+        for row in self._in_turn(cost, scores.rank):
+            packing = (int(cost[row]), int(self._stranding.free_gpu[row]), int(self._columns.name_rank()[row]))
+            if best is not None and best[0] <= (scores.rank[row], *packing):
+                break
+            outfitter = self.outfitter(self._columns.node(row))
+            try:
+                solution = outfitter.solve(shape, steps_for_node(steps))
+            except OutOfSteps:
+                solution = None
+                scores.unsure += (row,) * (steps < STEPS_PER_NODE)
+            steps -= outfitter.overspent
+            place = self._place_with(shape, row, scores, solution) if solution else None
+            if solution is None or place is None:
+                scores.cost[row] = _NO_FIT
+            elif not solution.rank:
+                return place
+            else:
+                scores.rank[row] = solution.rank
+                best = min(filter(None, [best, ((solution.rank, *packing), place)]), key=lambda found: found[0])
+        return best[1] if best else None
+
+    def _place_with(self, shape: Shape, row: int, scores: _Scores, solution: Solution) -> Place | None:
+        """The pod's own slices must keep off the cards of its claims."""
+        node, positions = self._columns.node(row), scores.choice[row].tolist()
+        if any(node.cards[at].claim_key in solution.cards for at in positions):
+            rows = np.array([row])
+            eligible = self.eligibility.card_faults(shape.cards)[rows] == 0
+            eligible[0, [at for at, card in enumerate(node.cards) if card.claim_key in solution.cards]] = False
+            ways = candidates(self._columns, shape, rows, eligible, self._card_keys(shape) or [CardKey.BINPACK])
+            if not len(ways.rows):
+                return None
+            positions = ways.choice[0].tolist()
+        return Place(node, positions, solution.allocations)
+
     def _card_keys(self, shape: Shape) -> Sequence[CardKey]:
         if shape.preference.cards or self._policy is Policy.DEFAULT:
             return shape.preference.cards
@@ -111,11 +179,16 @@ class Placer:
         self._stranding.refresh()
         scores = self._scores[shape]
         rows = scores.cursor.advance(columns, columns.changed_at)
+        if shape.claims and scores.attached_version != self.stock.attached_version:
+            scores.attached_version = self.stock.attached_version
+            rows = np.union1d(rows, ((scores.cost == _NO_FIT) | (scores.rank > 0)).nonzero()[0])
         if scores.unsure:
             rows, scores.unsure = np.union1d(rows, scores.unsure), ()
         if not len(rows):
             return scores
         scores.cost[rows] = _NO_FIT
+        if shape.claims:
+            scores.rank[rows] = 0
         open_to_it = (self.eligibility.node_faults(shape.nodes)[rows] == 0) & self.eligibility.served(shape, rows)
         for resource, amount in shape.resources:
             open_to_it &= columns.free(resource)[rows] >= amount

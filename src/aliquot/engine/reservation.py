@@ -15,7 +15,7 @@ from aliquot.engine.draining import Drainer
 from aliquot.engine.quotas import plus, within
 from aliquot.engine.topology import Topology
 from aliquot.engine.world import World
-from aliquot.model.pods import State
+from aliquot.model.pods import Pod, State
 from aliquot.model.queues import Amounts
 
 
@@ -76,7 +76,15 @@ class Reservation:
         self.release()
         self.holder = crew.key
         for pod in seated:
-            world.put(structs.replace(pod, uid=f"{pod.uid}/reserved", placeholder=True))
+            world.put(self._placeholder(pod))
+
+    def _placeholder(self, pod: Pod) -> Pod:
+        """Its claims get other names, so that no real pod takes the devices set aside for them as allocated."""
+        stock = self._world.stock
+        names = {key: key if stock.allocation(key) else f"{key}/reserved" for key in pod.claims}
+        allocations = {names[key]: allocation for key, allocation in pod.allocations.items()}
+        claims = tuple(names.values())
+        return structs.replace(pod, uid=f"{pod.uid}/reserved", claims=claims, allocations=allocations, placeholder=True)
 
     def _deserves(self, crew: Crew) -> bool:
         """A gang that its queue could run, if the queue ran nothing else."""

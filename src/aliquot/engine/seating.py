@@ -5,19 +5,24 @@ from functools import lru_cache
 import numpy as np
 from msgspec import structs
 
-from aliquot.engine.charges import kinds_for, price_on
+from aliquot.engine.charges import FIRM, kinds_for, price_on
 from aliquot.engine.columns import Mask
 from aliquot.engine.fit import room_on_one
+from aliquot.engine.joining import barred_from_claims, contested
 from aliquot.engine.world import World
 from aliquot.model.cards import WHOLE_CARD, Card, Load, Share
+from aliquot.model.filters import reaches
+from aliquot.model.nodes import Node
 from aliquot.model.pods import Pod, Shape, State
+from aliquot.model.queues import Resource
+from aliquot.model.refusals import Reason, Refusal
 
 
 def seat(world: World, pod: Pod, allowed: Mask | None, state: State) -> bool:
     """As RUNNING it takes room that is free now; as NOMINATED, room that is free soon."""
     now = state is State.RUNNING
     if not world.quotas.caps(pod.job.queue, pod.namespace):
-        return put_best(world, pod, pod.shape, allowed, state)
+        return put_best(world, pod, world.shape_of(pod), allowed, state)
     shape = affordable(world, pod, now=now)
     with world.what_if() as trial:
         # The prices above assume one kind of card. This is the charge for the cards really chosen.
@@ -27,19 +32,39 @@ def seat(world: World, pod: Pod, allowed: Mask | None, state: State) -> bool:
 
 
 def put_best(world: World, pod: Pod, shape: Shape, allowed: Mask | None, state: State) -> bool:
-    """Whatever the limits. `shape` is the pod's, perhaps narrowed to some kinds of card."""
-    if world.quotas.tree.refusal(pod.job.queue):
+    """Whatever the limits. `shape` is `world.shape_of(pod)`, perhaps narrowed to what the pod can afford."""
+    if world.quotas.tree.refusal(pod.job.queue) or (pod.claims and claim_refusal(world, pod)):
         return False
     placer = world.now if state is State.RUNNING else world.soon
     place = placer.best(shape, open_to(world, pod, allowed))
-    if place is not None:
-        world.put(place.given_to(pod, state, world.time))
-    return place is not None
+    if place is None:
+        return False
+    if len(shape.claims) == len(pod.claims):
+        world.put_at(pod, place, state)
+        return True
+    with world.what_if() as trial:  # it joins a claim, whose devices may be promised to others or not yet free
+        world.put_at(pod, place, state)
+        return not contested(world.stock, world.ledger, pod, now=state is State.RUNNING) and trial.keep()
+
+
+def claim_refusal(world: World, pod: Pod) -> Refusal | None:
+    """What keeps the pod from every node, whatever is free. As in Kubernetes, one failing selector is enough."""
+    faults = world.soon.eligibility.node_faults
+    for key, spec in zip(pod.claims, pod.shape.claims, strict=True):
+        for place, error in sorted(world.appraise(spec).errors.items(), key=str):
+            accepted = place is None or (
+                world.ledger.node(place) and not faults(pod.shape.nodes)[world.ledger.account(place).row]
+            )
+            if accepted and world.stock.allocation(key) is None:
+                return Refusal(Reason.DEVICE_SELECTOR, f"its claim {key.partition('/')[2]} cannot be tried: {error}")
+    return barred_from_claims(world.stock, pod)
 
 
 def affordable(world: World, pod: Pod, *, now: bool) -> Shape | None:
     """The pod's shape, narrowed to the kinds of card on which it breaks no limit. None if there is none."""
-    shape = pod.shape
+    shape = world.shape_of(pod)
+    if shape.claims and (budget := _claim_budget(world, pod, shape, now=now)):
+        shape = structs.replace(shape, claim_budget=budget)
     if not shape.asks:
         return None if world.quotas.breach(price_on(pod, None), now=now) else shape
     kinds = kinds_for(shape, world.ledger.kinds)
@@ -47,6 +72,18 @@ def affordable(world: World, pod: Pod, *, now: bool) -> Shape | None:
     if len(within) == len(kinds) or (not within and len(shape.asks) > 1):
         return shape  # several containers may cost less than their price, by sharing a card or using unlike ones
     return structs.replace(shape, cards=structs.replace(shape.cards, kinds=within)) if within else None
+
+
+def _claim_budget(world: World, pod: Pod, shape: Shape, *, now: bool) -> tuple[tuple[str, int], ...]:
+    """Only the limits that could bind, so that pods far from theirs still share one shape."""
+    most, budget = sum(world.appraise(spec).most for spec in shape.claims), dict[str, int]()
+    for cap in world.quotas.caps(pod.job.queue, pod.namespace):
+        if cap.figure == Resource.GPU or (cap.figure == FIRM + Resource.GPU and not pod.job.preemptible):
+            own_cards = 0 if cap.model else world.least_price(structs.replace(pod, claims=()), cap.of)
+            room = max(cap.bound - cap.used(now=now) - own_cards, 0)
+            if room < budget.get(cap.model, most):
+                budget[cap.model] = room
+    return tuple(sorted(budget.items()))
 
 
 def is_sound(world: World, pod: Pod) -> bool:
@@ -63,12 +100,22 @@ def is_sound(world: World, pod: Pod) -> bool:
         (pod.placeholder or not world.soon.eligibility.node_faults(shape.nodes)[account.row])
         and all(requested[name] <= node.allocatable.get(name, 0) for name, _ in shape.resources)
         and not world.quotas.breach(world.quotas.charges[pod.uid], now=False, counted=True)
+        and (not pod.claims or _has_its_devices(world, pod, node))
+    )
+
+
+def _has_its_devices(world: World, pod: Pod, node: Node) -> bool:
+    holdings = list(world.stock.of(pod))
+    return (
+        all(each.allocation and reaches(each.allocation.reach, node.name, node.labels) for each in holdings)
+        and all(use.device is not None for each in holdings if not each.actual for use in each.uses)
+        and not contested(world.stock, world.ledger, pod, now=False)
     )
 
 
 def keeps_its_promises(world: World, node: str | None) -> bool:
     """Whether all the pods for which room is kept on the node will fit there."""
-    pods = world.ledger.account(node or "").pods.values()
+    pods = *world.ledger.account(node or "").pods.values(), *world.stock.attached_pods()
     return all(is_sound(world, pod) for pod in pods if pod.state in (State.NOMINATED, State.MOVED))
 
 

@@ -12,6 +12,7 @@ from msgspec import structs
 
 from aliquot.engine import fit
 from aliquot.engine.columns import Columns, Ints, Mask
+from aliquot.engine.device_shortfall import DeviceSieve
 from aliquot.engine.eligibility import ABSENT, CARD_RULES, NODE_RULES
 from aliquot.engine.placer import Placer
 from aliquot.model.cards import Share, peak
@@ -59,12 +60,17 @@ class _Sieve:
         if self._shape.asks:
             # Nodes that could never serve come first, so that the reason is not about a node with no card.
             yield from self._card_count()
+        nodes = list(map(self._columns.node, self._rows)) if self._shape.claims else []
+        devices = DeviceSieve(self._placer.stock.inventory, self._placer.outfitter, self._shape, nodes, self.left)
+        yield from devices.count()
         yield from self._node_rules()
         if self._shape.asks:
             yield from self._card_rules()
             for index in range(len(self._shape.asks)):
                 yield from self._room(index)
             yield from self._together()
+        if self._shape.claims:
+            yield from devices.room()
         yield from self._resources()
         if self._allowed is not None:
             yield self._allowed[self._rows], Refusal(Reason.ANTI_AFFINITY, eviction_could_help=True)
@@ -103,7 +109,10 @@ class _Sieve:
         passing = self._card_faults != ABSENT
         for bit, reason in enumerate(CARD_RULES):
             passing &= self._card_faults & (1 << bit) == 0
-            yield self._enough_cards(reason, passing.sum(axis=1))
+            passes, refusal = self._enough_cards(reason, passing.sum(axis=1))
+            if reason is Reason.GPU_ONLY_BY_CLAIM:
+                refusal = structs.replace(refusal, subject=self._closest(passing.sum(axis=1))[1].service_note)
+            yield passes, refusal
         _, node = self._closest(self._columns.service[self._rows])
         served = self._placer.eligibility.served(self._shape, self._rows)
         yield served, Refusal(Reason.GPU_PLUGIN, node.service_note, node=node.name)

@@ -7,32 +7,43 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from aliquot.engine import fit
+from aliquot.engine.allocator import Solution
 from aliquot.engine.arrange import Arrangement, Arranger, OutOfSteps, Spot
 from aliquot.engine.ledger import Account
+from aliquot.engine.outfitter import Outfitter, closed_cards
+from aliquot.engine.stock import Stock
 from aliquot.model.cards import Load
 from aliquot.model.pods import Shape
 
 _STEPS = 500
+_DEVICE_STEPS = 2000
 
 
 class Trial:
-    def __init__(self, account: Account, shape: Shape, eligible: Sequence[bool]) -> None:
+    def __init__(self, stock: Stock, account: Account, shape: Shape, eligible: Sequence[bool]) -> None:
         assert account.node is not None
-        requested, used = account.soon()
+        requested, _ = account.soon()
+        self.solution: Solution | None = None  # for its claims, with the pods left out that were last named
+        self._stock = stock
         self._account = account
+        self._node = account.node
         self._shape = shape
         self._eligible = eligible
-        self._used = list(used)
+        self._used = list(account.slices(now=False))
+        self._claimed = [Load()] * len(self._used)
         self._spare = {
             name: account.node.allocatable.get(name, 0) - requested.get(name, 0) - amount
             for name, amount in shape.resources
         }
-        self._spots = [self._spot(position) for position in range(len(used))]
+        self._spots = [self._spot(position) for position in range(len(self._used))]
         self._absent: frozenset[str] = frozenset()
 
     def fits_without(self, absent: frozenset[str]) -> bool:
+        """Pods on other nodes count for the devices that are attached to them over the network."""
         self._leave_out(absent)
         if min(self._spare.values(), default=0) < 0:
+            return False
+        if (self._shape.claims or self._account.is_claimable) and not self._claims_fit():
             return False
         asks = self._shape.asks
         if len(asks) == 1 and not self._shape.same_numa:
@@ -46,8 +57,25 @@ class Trial:
         except OutOfSteps:
             return None
 
+    def _claims_fit(self) -> bool:
+        stock, pods = self._stock, self._account.pods
+        holdings = {holding.key: holding for uid in self._absent & pods.keys() for holding in stock.of(pods[uid])}
+        usage = stock.without(self._absent, (holdings | stock.attached).values())
+        taken: frozenset[str] = frozenset()
+        if self._shape.claims:
+            outfitter = Outfitter(stock, self._node, [usage], closed_cards(self._node, self._used))
+            self.solution = outfitter.solve_or_give_up(self._shape, _DEVICE_STEPS)
+            if self.solution is None:
+                return False
+            taken = self.solution.cards
+        if self._shape.asks:
+            claimed = zip(self._node.cards, self._account.claimed(usage), strict=True)
+            self._claimed = [Load(slots=card.slots) if card.claim_key in taken else load for card, load in claimed]
+            self._spots = [self._spot(position) for position in range(len(self._used))]
+        return True
+
     def _leave_out(self, absent: frozenset[str]) -> None:
-        for uid in absent ^ self._absent:
+        for uid in (absent ^ self._absent) & self._account.pods.keys():
             times = -1 if uid in absent else 1
             for name, amount in self._account.pods[uid].shape.resources:
                 if name in self._spare:
@@ -60,9 +88,8 @@ class Trial:
     def _spot(self, position: int) -> Spot:
         card = self._account.cards[position]
         size = card.memory_mib, card.cores, card.slots
-        return _spot(
-            self._shape, size, self._used[position], card.numa * self._shape.same_numa, self._eligible[position]
-        )
+        used = self._used[position].plus(self._claimed[position]) if card.claim_key else self._used[position]
+        return _spot(self._shape, size, used, card.numa * self._shape.same_numa, self._eligible[position])
 
 
 @lru_cache(maxsize=1 << 14)

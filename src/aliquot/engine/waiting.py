@@ -8,15 +8,16 @@ from msgspec import structs
 from aliquot.engine.assembly import Assembly
 from aliquot.engine.columns import Mask
 from aliquot.engine.crew import Crew
+from aliquot.engine.joining import contested
 from aliquot.engine.nominations import Nominations
 from aliquot.engine.quotas import within
 from aliquot.engine.reservation import Reservation
-from aliquot.engine.seating import open_to, put_best, seat
+from aliquot.engine.seating import claim_refusal, open_to, put_best, seat
 from aliquot.engine.shortfall import shortfall
 from aliquot.engine.topology import Topology
 from aliquot.engine.world import World
 from aliquot.model.jobs import Part
-from aliquot.model.pods import Pod, State
+from aliquot.model.pods import Pod, Shape, State
 from aliquot.model.queues import Resource
 from aliquot.model.refusals import Reason, Refusal
 
@@ -38,6 +39,7 @@ def need_of(world: World, pod: Pod) -> Hashable:
         job.queue,
         job.preemptible,
         job.may_preempt,
+        tuple(holding.key for holding in world.stock.of(pod) if holding.is_shared) if pod.claims else (),
     )
 
 
@@ -82,16 +84,40 @@ class Explainer:
 
     def _alone(self, pod: Pod) -> Refusal | None:
         world = self._world
-        if refusal := self._over_limit([pod]):
+        if refusal := claim_refusal(world, pod) or self._over_limit([pod]):
             return refusal
+        shape = world.shape_of(pod)
         with world.what_if():
             if seat(world, pod, None, State.RUNNING):
                 return None
         with world.what_if():
-            charge = world.quotas.charges[pod.uid] if put_best(world, pod, pod.shape, None, State.RUNNING) else None
+            charge = world.quotas.charges[pod.uid] if put_best(world, pod, shape, None, State.RUNNING) else None
         if charge and (cap := world.quotas.breach(charge, now=True)):
             return cap.refusal(cap.of(charge), now=True)  # the only room is on cards that a limit denies it
-        return shortfall(world.ledger.now, world.now, pod.shape, open_to(world, pod, None))
+        refusal = shortfall(world.ledger.now, world.now, shape, open_to(world, pod, None))
+        return self._about_claims(pod, shape, refusal) if pod.claims else refusal
+
+    def _about_claims(self, pod: Pod, shape: Shape, refusal: Refusal | None) -> Refusal | None:
+        """The shape leaves out the claims that have their devices. The refusal must speak of the pod as it is."""
+        world = self._world
+        allocations = list(map(world.stock.allocation, pod.claims))
+        if refusal is None and (place := world.now.best(shape, open_to(world, pod, None))):
+            with world.what_if():
+                world.put_at(pod, place, State.RUNNING)
+                holding = contested(world.stock, world.ledger, pod, now=True)
+            if holding is None:
+                return None
+            cause = "has a device that is held by, or kept for, another pod"
+            return Refusal(Reason.CLAIM_NOT_READY, f"its claim {holding.key.partition('/')[2]} {cause}")
+        if refusal is None:
+            return Refusal(Reason.DEVICE_TOGETHER, request=(0, 0, 0), eviction_could_help=True)
+        if refusal.reason is Reason.CLAIM_NODE:
+            held = (key.partition("/")[2] for key, each in zip(pod.claims, allocations, strict=True) if each)
+            return structs.replace(refusal, subject=", ".join(held))
+        if refusal.request is not None:
+            fresh = [at for at, allocation in enumerate(allocations) if allocation is None]
+            return structs.replace(refusal, request=(fresh[refusal.request[0]], *refusal.request[1:]))
+        return refusal
 
     def _over_limit(self, pods: list[Pod]) -> Refusal | None:
         for cap in self._world.quotas.caps(pods[0].job.queue, pods[0].namespace):

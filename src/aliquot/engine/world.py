@@ -1,16 +1,21 @@
 """All that the engine knows of nodes, pods and queues. A pod changes in one way only, which a what-if can undo."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from aliquot.engine.charges import Charge, kinds_for, price_on
+from msgspec import structs
+
+from aliquot.engine.appraisal import Appraisal, Appraiser, Costs
+from aliquot.engine.charges import FIGURES, Charge, kinds_for, price_on, with_claims
 from aliquot.engine.crew import Crew
 from aliquot.engine.ledger import Ledger
-from aliquot.engine.placer import Placer
-from aliquot.engine.quotas import Quotas
+from aliquot.engine.placer import Place, Placer
+from aliquot.engine.quotas import Quotas, plus
 from aliquot.engine.repulsion import Repellers
-from aliquot.model.cards import CardKind
-from aliquot.model.pods import Pod, State
+from aliquot.engine.stock import Change, Holding, Stock
+from aliquot.model.claims import Claim
+from aliquot.model.devices import Pool, PoolId
+from aliquot.model.pods import Pod, Shape, State
 from aliquot.model.policy import Policy
 from aliquot.model.queues import Amounts, Resource
 
@@ -37,16 +42,18 @@ class World:
     def __init__(self, policy: Policy) -> None:
         self.time = 0.0
         self.quotas = Quotas()
-        self.ledger = Ledger(self.quotas.charge)
-        self.now = Placer(self.ledger.now, policy)
-        self.soon = Placer(self.ledger.soon, policy)
+        self.stock = Stock()
+        self.appraise = Appraiser(self.stock.inventory)
+        self.ledger = Ledger(self.stock, self._charge_placed)
+        self.now = Placer(self.ledger, self.stock, policy, now=True)
+        self.soon = Placer(self.ledger, self.stock, policy, now=False)
         self.repellers = Repellers(self.ledger)
         self.pods: dict[str, Pod] = {}
         self.crews: dict[str, Crew] = {}
         self.in_state: list[dict[str, Pod]] = [{} for _ in State]
         self.evictable: dict[str | None, dict[int, dict[str, Pod]]] = {}  # running pods by queue, priority and UID
         self.displaceable: dict[str | None, dict[int, dict[str, Pod]]] = {}  # likewise, nominated pods
-        self._priced_on: frozenset[CardKind] = frozenset()
+        self._priced_on: object = None
         self._journal: list[tuple[str, Pod | None]] = []
         self._depth = 0
 
@@ -56,6 +63,35 @@ class World:
 
     def drop(self, uid: str) -> bool:
         return self._set(uid, None)
+
+    def put_at(self, pod: Pod, place: Place, state: State) -> None:
+        """`place` was found for `shape_of(pod)`, and so has devices for the claims that have none."""
+        fresh = iter(place.allocations)
+        allocations = {key: self.stock.allocation(key) or next(fresh) for key in pod.claims}
+        self.put(pod.placed(place.node.name, place.grants_for(pod), state, self.time, allocations))
+
+    def set_claim(self, key: str, fact: Claim | None) -> Change:
+        change = self.stock.set_claim(key, fact)
+        self._follow([change])
+        return change
+
+    def set_pool(self, pool_id: PoolId, pool: Pool | None) -> set[str | None]:
+        places, changes = self.stock.set_pool(pool_id, pool)
+        self._follow(changes)
+        self.ledger.nodes_version += 1
+        for name in filter(None, places):
+            self.ledger.devices_changed(name)
+        return places
+
+    def shape_of(self, pod: Pod) -> Shape:
+        """What it still needs. A claim that has its devices asks for none, and says where the pod may run."""
+        shape = pod.shape
+        held = list(map(self.stock.allocation, pod.claims))
+        if not any(held):
+            return shape
+        fresh = tuple(spec for spec, allocation in zip(shape.claims, held, strict=True) if allocation is None)
+        reaches = tuple(allocation.reach for allocation in held if allocation and allocation.reach is not None)
+        return structs.replace(shape, claims=fresh, nodes=structs.replace(shape.nodes, reaches=reaches))
 
     @contextmanager
     def what_if(self) -> Iterator[WhatIf]:
@@ -74,11 +110,13 @@ class World:
     def least_price(self, pod: Pod, figure: Callable[[Charge], int]) -> int:
         """Of one figure, on whichever kind of card makes it least."""
         kinds = kinds_for(pod.shape, self.ledger.kinds)
-        return min((figure(price_on(pod, kind)) for kind in kinds), default=figure(price_on(pod, None)))
+        prices = [price_on(pod, kind) for kind in kinds] or [price_on(pod, None)]
+        return min(figure(self._with_unallocated(price, pod, lambda claim: claim.least)) for price in prices)
 
     def price(self, pod: Pod) -> Charge:
         """A waiting pod's demand: its cost on the smallest card that could take it."""
-        return price_on(pod, next(iter(kinds_for(pod.shape, self.ledger.kinds)), None))
+        price = price_on(pod, next(iter(kinds_for(pod.shape, self.ledger.kinds)), None))
+        return self._with_unallocated(price, pod, lambda claim: claim.usual)
 
     def demand(self, pods: list[Pod]) -> Amounts:
         charges = [self.quotas.charges.get(pod.uid) or self.price(pod) for pod in pods]
@@ -86,11 +124,14 @@ class World:
 
     def divide(self) -> bool:
         """Bring prices and fair shares up to date. Whether the shares changed."""
-        if self._priced_on != self.ledger.kinds.keys():
-            self._priced_on = frozenset(self.ledger.kinds)
+        inventory = self.stock.inventory
+        if self._priced_on != (priced_on := (frozenset(self.ledger.kinds), inventory.version)):
+            self._priced_on = priced_on
             for pod in self.in_state[State.WAITING].values():
                 self._charge_demand(pod)
-        return bool(self.quotas.tallies) and self.quotas.divide(self.ledger.supply)
+        return bool(self.quotas.tallies) and self.quotas.divide(
+            plus(self.ledger.supply, (inventory.attached_gpu, 0, 0))
+        )
 
     def _set(self, uid: str, pod: Pod | None) -> bool:
         if self._depth:
@@ -102,15 +143,56 @@ class World:
         if before is not None:
             self._index(before, -1)
             self.quotas.charge(uid, None)
+        changes = self.stock.replace(before, pod) if (before and before.claims) or (pod and pod.claims) else ()
         moved = self.ledger.replace(before, pod)
         if pod is not None:
             self.pods[uid] = pod
             self._index(pod, 1)
             if pod.state is State.WAITING:
                 self._charge_demand(pod)
+        if changes:
+            self._follow(changes, done=uid)
         if before is not None and before.job_key in self.crews and not self.crews[before.job_key].pods:
             del self.crews[before.job_key]
         return moved
+
+    def _follow(self, changes: Iterable[Change], done: str = "") -> None:
+        for holding, payers, places in changes:
+            self._charge_unpaid(holding)
+            for pod in filter(None, map(self.pods.get, {payer.uid for payer in payers} - {done})):
+                if pod.node is not None:
+                    self.ledger.recharge(pod)
+                elif pod.state is State.WAITING:
+                    self._charge_demand(pod)
+            for name in filter(None, places):
+                self.ledger.devices_changed(name)
+
+    def _charge_placed(self, pod: Pod, charge: Charge) -> None:
+        if pod.claims:
+            paid = (holding for holding in self.stock.of(pod) if holding.payer and holding.payer.uid == pod.uid)
+            costs = [cost for holding in paid for cost in holding.costs]
+            charge = with_claims(charge, costs, firm=not pod.job.preemptible)
+        self.quotas.charge(pod.uid, charge)
+
+    def _charge_unpaid(self, holding: Holding) -> None:
+        """A claim that no pod pays for still holds its cards."""
+        fact, charge = holding.fact, None
+        if fact is not None and holding.payer is None and not fact.prepaid:
+            queue = min(filter(None, (pod.job.queue for pod in holding.placed.values())), default=fact.queue)
+            state = State.RUNNING if holding.soon else State.LEAVING
+            charge = with_claims(Charge(queue, "", state, (0,) * FIGURES, (), False), holding.costs, firm=False)
+        self.quotas.charge(f"claim {holding.key}", charge)
+
+    def _with_unallocated(self, price: Charge, pod: Pod, costs_of: Callable[[Appraisal], Costs]) -> Charge:
+        """A claim that several pods wait for counts in the price of the first."""
+        if not pod.claims:
+            return price
+        costs: list[tuple[str, int]] = []
+        for key, spec in zip(pod.claims, pod.shape.claims, strict=True):
+            holding = self.stock.holdings.get(key)
+            if holding and holding.allocation is None and holding.payer and holding.payer.uid == pod.uid:
+                costs += costs_of(self.appraise(spec))
+        return with_claims(price, costs, firm=not pod.job.preemptible)
 
     def _charge_demand(self, pod: Pod) -> None:
         if pod.job.queue is not None and pod.blocked is None:

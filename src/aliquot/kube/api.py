@@ -11,6 +11,8 @@ from aliquot.kube.credentials import Credentials, Target
 from aliquot.model.errors import AliquotError, InputError
 
 NO_ANSWER = 0
+JSON = "application/json"
+PROTOBUF = "application/vnd.kubernetes.protobuf"
 _CONNECT_SECONDS = 10
 
 Params = Mapping[str, str]
@@ -36,11 +38,18 @@ class Api:
         return await self.request("GET", path, params=params, seconds=seconds)
 
     async def request(
-        self, method: str, path: str, body: object = None, *, params: Params | None = None, seconds: float = 30
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        *,
+        params: Params | None = None,
+        seconds: float = 30,
+        media_type: str = JSON,
     ) -> bytes:
         """A PATCH is a strategic merge for built-in core objects, and a plain merge for others."""
         timeout = aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS)
-        async with self._open(method, path, body, params, timeout) as response:
+        async with self._open(method, path, body, params, timeout, media_type) as response:
             return await response.read()
 
     async def lines(self, path: str, params: Params, *, silent_seconds: float) -> AsyncGenerator[list[bytes], None]:
@@ -54,7 +63,13 @@ class Api:
 
     @asynccontextmanager
     async def _open(
-        self, method: str, path: str, body: object, params: Params | None, limits: aiohttp.ClientTimeout
+        self,
+        method: str,
+        path: str,
+        body: object,
+        params: Params | None,
+        limits: aiohttp.ClientTimeout,
+        media_type: str = JSON,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         credentials = self._credentials
         try:
@@ -62,14 +77,14 @@ class Api:
         except InputError as error:
             raise ApiError(401, str(error)) from None
         patch = f"application/{'strategic-' * path.startswith('/api/')}merge-patch+json"
-        headers = {"Content-Type": patch if method == "PATCH" else "application/json"}
+        headers = {"Content-Type": patch if method == "PATCH" else media_type, "Accept": media_type}
         if credentials.authorization:
             headers["Authorization"] = credentials.authorization
         try:
             async with self._session.request(
                 method,
                 credentials.server + path,
-                data=None if body is None else msgspec.json.encode(body),
+                data=body if body is None or isinstance(body, bytes) else msgspec.json.encode(body),
                 params=params,
                 headers=headers,
                 timeout=limits,

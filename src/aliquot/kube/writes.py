@@ -62,6 +62,13 @@ async def nominate(api: Api, pod: PodVersion, node: str | None, annotations: Map
     await api.request("PATCH", f"{pod.path}/status", patch)
 
 
+async def name_extended_claim(api: Api, pod: PodVersion, status: object) -> None:
+    """With None, name none. Either way the pod moves past this version."""
+    metadata = {"annotations": {_FENCE: pod.version}, **pod.preconditions}
+    patch = {"metadata": metadata, "status": {"extendedResourceClaimStatus": status}}
+    await api.request("PATCH", f"{pod.path}/status", patch)
+
+
 async def evict(api: Api, pod: PodVersion, *, dry_run: bool) -> None:
     """Through the Eviction API, which honours disruption budgets. A pod that is gone already is no error."""
     options = {"preconditions": {"uid": pod.uid}, "dryRun": ["All"] * dry_run}

@@ -5,7 +5,8 @@ from typing import Any
 
 from msgspec import structs
 
-from aliquot.manifests import groups, objects, owners, team_objects
+from aliquot.manifests import claim_objects, groups, objects, owners, team_objects
+from aliquot.manifests.dra import claims
 from aliquot.manifests.kinds import Kind, Ref
 from aliquot.manifests.values import Malformed
 
@@ -24,7 +25,7 @@ class Catalog:
         self._store(ref, None)
 
     def look(self, uid: str, kind: Kind, namespace: str, name: str) -> Any:
-        """A `Source`; or a class's value, a topology's levels, or True for a queue. None if there is no such object."""
+        """What `_digest` keeps of the object, which for most kinds is a `Source`. None if there is no such object."""
         ref = Ref(kind, namespace if kind.namespaced else "", name)
         self._readers.setdefault(ref, set()).add(uid)
         self._read.setdefault(uid, []).append(ref)
@@ -56,8 +57,14 @@ def _digest(kind: Kind, source: objects.Object, problem: str | None) -> object:
             return source.value
         case team_objects.Topology():
             return groups.read_topology(source)
-        case team_objects.Queue() | team_objects.KaiQueue():
+        case team_objects.Queue() | team_objects.KaiQueue() | claim_objects.ResourceClaimTemplate():
             return True
+        case claim_objects.ResourceClaim():
+            return claims.read_terms(source, problem)
+        case claim_objects.DeviceClass():
+            return claims.read_class(source, problem)
+        case claim_objects.ResourceSlice() | claim_objects.DeviceTaintRule():
+            return None
     try:
         if problem:
             raise Malformed(problem)

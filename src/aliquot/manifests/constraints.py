@@ -22,10 +22,12 @@ _VOLUME_SOURCES = [field for field in structs.fields(objects.Volume) if field.na
 
 
 def node_filter(spec: objects.PodSpec) -> NodeFilter:
-    affinity = None
-    if spec.affinity and spec.affinity.node_affinity and (required := spec.affinity.node_affinity.required):
-        affinity = tuple(map(_node_term, required.node_selector_terms))
-    return NodeFilter(_equals(spec.node_selector), affinity, tuple(map(_toleration, spec.tolerations)))
+    affinity = spec.affinity.node_affinity.required if spec.affinity and spec.affinity.node_affinity else None
+    return NodeFilter(_equals(spec.node_selector), node_terms(affinity), tuple(map(read_toleration, spec.tolerations)))
+
+
+def node_terms(selector: objects.NodeSelector | None) -> tuple[NodeTerm, ...] | None:
+    return None if selector is None else tuple(map(_node_term, selector.node_selector_terms))
 
 
 def label_selector(selector: objects.LabelSelector) -> Selector:
@@ -64,8 +66,6 @@ def unsupported_rule(spec: objects.PodSpec) -> str | None:
         for source in _VOLUME_SOURCES:
             if getattr(volume, source.name) is not None:
                 return f"the volume {volume.name} ({source.encode_name})"
-    if spec.resource_claims:
-        return f"the resource claim {spec.resource_claims[0].name} (resourceClaims)"
     return None
 
 
@@ -93,9 +93,10 @@ def _requirement(expression: objects.Expression) -> Requirement:
     return Requirement(key, operator, values)
 
 
-def _toleration(toleration: objects.Toleration) -> Toleration:
+def read_toleration(toleration: objects.Toleration, *, any_key: bool = False) -> Toleration:
+    """With `any_key`, as for a device, it may leave the key out whatever its operator."""
     if toleration.operator not in ("", "Equal", "Exists"):
         raise Malformed.value("a toleration's operator", toleration.operator, "Equal or Exists")
-    if not toleration.key and toleration.operator != "Exists":
+    if not (toleration.key or any_key) and toleration.operator != "Exists":
         raise Malformed("a toleration with no key needs the operator Exists")
     return Toleration(toleration.key, None if toleration.operator == "Exists" else toleration.value, toleration.effect)

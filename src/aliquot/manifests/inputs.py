@@ -11,6 +11,7 @@ from aliquot.manifests.lenient import convert
 
 DEFAULT_NAMESPACE = "default"
 _SPELLINGS = {kind.name.lower(): kind.name for kind in kinds.ALL}
+_RESHAPED = (kinds.SLICE, kinds.CLAIM, kinds.CLAIM_TEMPLATE)  # their fields moved after v1beta1
 _NOT_EXPANDED = ("DaemonSet", "CronJob")
 
 
@@ -45,6 +46,8 @@ class Inputs:
 
     def _keep(self, kind: Kind, document: Document) -> None:
         item, problem = convert(document.body, kind.wire)
+        if kind in _RESHAPED and document.api_version.endswith(("alpha3", "beta1")):
+            problem = f"it is written for {document.api_version}, and Aliquot reads {kind.group}/v1"
         meta, shelf = item.metadata, self.found[kind]
         meta.namespace = meta.namespace or DEFAULT_NAMESPACE if kind.namespaced else ""
         if not meta.name and meta.generate_name:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from aliquot.manifests import objects, team_objects, workload_objects
+from aliquot.manifests import claim_objects, objects, team_objects, workload_objects
 
 
 class Kind(NamedTuple):
@@ -57,10 +57,21 @@ RAY = tuple(Kind(name, "ray.io", ("v1",), workload_objects.Ray) for name in ("Ra
 JOB_SET = Kind("JobSet", "jobset.x-k8s.io", ("v1alpha2",), workload_objects.JobSet)
 LEADER_WORKER_SET = Kind("LeaderWorkerSet", "leaderworkerset.x-k8s.io", ("v1",), workload_objects.LeaderWorkerSet)
 
+# A cluster may not serve these, so they are discovered as custom resources are.
+DRA_GROUP = "resource.k8s.io"
+SLICE = Kind("ResourceSlice", DRA_GROUP, ("v1",), claim_objects.ResourceSlice, namespaced=False)
+DEVICE_CLASS = Kind("DeviceClass", DRA_GROUP, ("v1",), claim_objects.DeviceClass, namespaced=False)
+CLAIM = Kind("ResourceClaim", DRA_GROUP, ("v1",), claim_objects.ResourceClaim)
+CLAIM_TEMPLATE = Kind("ResourceClaimTemplate", DRA_GROUP, ("v1",), claim_objects.ResourceClaimTemplate)
+TAINT_RULE = Kind(
+    "DeviceTaintRule", DRA_GROUP, ("v1", "v1beta2", "v1alpha3"), claim_objects.DeviceTaintRule, namespaced=False
+)
+
+DRA = (DEVICE_CLASS, TAINT_RULE, SLICE, CLAIM, CLAIM_TEMPLATE)
 GROUPS = (KAI_GROUP, VOLCANO_GROUP, COSCHEDULING_GROUP)
 OWNERS = (DEPLOYMENT, REPLICA_SET, STATEFUL_SET, JOB, CRON_JOB, NOTEBOOK, *KUBEFLOW, *RAY, JOB_SET, LEADER_WORKER_SET)
 # All but nodes and pods: what pods are read in the light of.
-CONTEXT = (NAMESPACE, PRIORITY_CLASS, RESOURCE_QUOTA, BUDGET, QUEUE, KAI_QUEUE, *GROUPS, TOPOLOGY, *OWNERS)
+CONTEXT = (NAMESPACE, PRIORITY_CLASS, RESOURCE_QUOTA, BUDGET, QUEUE, KAI_QUEUE, *GROUPS, TOPOLOGY, *OWNERS, *DRA)
 ALL = (NODE, POD, *CONTEXT)
 
 _BY_NAME = {(group, kind.name): kind for kind in reversed(ALL) for group in (kind.group, "")}

@@ -38,8 +38,8 @@ def decode(raw: bytes | msgspec.Raw, kind: type[T]) -> T:
 
 def _mend(value: Any, kind: inspect.Type, path: str, problems: list[str]) -> Any:
     """The value in the form that `kind` wants, or None to leave it out."""
-    if value is None:
-        return None
+    if value is None or isinstance(kind, inspect.AnyType):
+        return value
     if isinstance(kind, inspect.UnionType):
         options = [option for option in kind.types if not isinstance(option, inspect.NoneType)]
         kind = next((option for option in options if isinstance(option, inspect.StrType)), options[0])

@@ -10,6 +10,7 @@ from msgspec import structs
 
 from aliquot.manifests import groups, kinds, objects, owners
 from aliquot.manifests.catalog import Catalog
+from aliquot.manifests.dra.pod_claims import References, with_claims
 from aliquot.manifests.groups import Constraint, Source
 from aliquot.manifests.kinds import Kind
 from aliquot.manifests.values import Malformed, duration, seconds
@@ -18,7 +19,6 @@ from aliquot.model.jobs import DEFAULT_GRACE_SECONDS, Job, Level, Part
 from aliquot.model.pods import LEADER_RANK, Pod, State
 from aliquot.model.refusals import Reason, Refusal
 
-_QUEUE_KEYS = ("aliquot.io/queue", "kai.scheduler/queue")
 _DEFAULT_QUEUES = ("default", "default-queue")
 _FIRM_PRIORITY = 100
 _KIND_CLASSES = {"Deployment": "inference", "Notebook": "build"}  # KAI's; any other kind's is `train`
@@ -33,19 +33,22 @@ T = TypeVar("T")
 
 
 class Hints(NamedTuple):
-    """What a pod itself says of its job, beyond its labels."""
+    """What a pod itself says of its job and its claims, beyond its labels."""
 
     annotations: dict[str, str]
     owner: objects.Owner | None
     priority_class: str
     may_preempt: bool
     ours: bool  # its successor would be ours to place
+    claims: References | None
 
     @classmethod
     def of(cls, source: objects.Pod, *, ours: bool) -> "Hints":
         notes = {key: value for key, value in source.metadata.annotations.items() if key.startswith(_NOTE_PREFIXES)}
         may_preempt = source.spec.preemption_policy != "Never"
-        return cls(notes, source.metadata.controller, source.spec.priority_class_name, may_preempt, ours)
+        has_claims = source.spec.resource_claims or source.status.extended_resource_claim_status
+        claims = References.of(source) if has_claims else None
+        return cls(notes, source.metadata.controller, source.spec.priority_class_name, may_preempt, ours, claims)
 
 
 class _Link(NamedTuple):
@@ -58,8 +61,10 @@ class _Link(NamedTuple):
 
 
 def assign(pod: Pod, hints: Hints, catalog: Catalog) -> tuple[Pod, Kind | None]:
-    """The pod with its job; and the kind of an object that it names but that has not been seen, if any."""
+    """The pod with its job and claims; and the kind of an object that it names but that has not been seen, if any."""
     catalog.forget(pod.uid)
+    if hints.claims is not None:
+        pod = with_claims(pod, hints.claims, lambda kind, name: catalog.look(pod.uid, kind, pod.namespace, name))
     reading = _Reading(pod, hints, partial(catalog.look, pod.uid))
     return reading.assigned(), reading.unseen
 
@@ -196,7 +201,7 @@ class _Reading:
         return Job(f"{namespace}/{key}", f"{namespace}/{name}", root=root, created=source.created)
 
     def _queue(self) -> str | None:
-        named = _first(source.queue or _first(map(source.labels.get, _QUEUE_KEYS)) for source in self._sources)
+        named = _first(source.queue or groups.named_queue(source.labels) for source in self._sources)
         if named or not self._hints.ours:
             return named or None
         if project := _first(source.labels.get("project") for source in self._sources):
@@ -206,10 +211,8 @@ class _Reading:
         namespace = self._find(kinds.NAMESPACE, self._pod.namespace)
         if namespace is None:
             self.unseen = self.unseen or kinds.NAMESPACE
-        elif named := _first(
-            table.get(key) for table in (namespace.labels, namespace.annotations) for key in _QUEUE_KEYS
-        ):
-            return str(named)
+        elif named := _first(map(groups.named_queue, (namespace.labels, namespace.annotations))):
+            return named
         return _first(
             name for name in _DEFAULT_QUEUES if self._find(kinds.QUEUE, name) or self._find(kinds.KAI_QUEUE, name)
         )

@@ -15,7 +15,7 @@ from aliquot.model.pods import natural
 _KUBELET_DEFAULT_PODS = 110
 
 
-def read_node(source: objects.Node, problems: list[str], *, as_if_installed: bool) -> Node:
+def read_node(source: objects.Node, problems: list[str]) -> Node:
     """`problems` gains what is found wrong with the object."""
     meta, status = source.metadata, source.status
     allocatable = read_amounts(status.allocatable or status.capacity, "status.allocatable", problems)
@@ -26,9 +26,6 @@ def read_node(source: objects.Node, problems: list[str], *, as_if_installed: boo
     except Malformed as error:
         problems.append(f"its cards take no pod: {error}")
         cards, service, note = (), Service.NONE, f"has cards that cannot be read: {error}"
-    if cards and as_if_installed and service is not Service.SLICES:
-        allocatable[nvidia.GPU] = allocatable[native.SLOT] = sum(card.slots for card in cards)
-        service, note = Service.SLICES, ""
     return Node(
         meta.name,
         allocatable,
@@ -40,6 +37,15 @@ def read_node(source: objects.Node, problems: list[str], *, as_if_installed: boo
         service=service,
         service_note=note,
     )
+
+
+def with_agent(node: Node) -> Node:
+    """As it would be if the agent ran there."""
+    if not node.cards or node.service is Service.SLICES:
+        return node
+    slots = sum(card.slots for card in node.cards)
+    allocatable = node.allocatable | {nvidia.GPU: slots, native.SLOT: slots}
+    return structs.replace(node, allocatable=allocatable, service=Service.SLICES, service_note="")
 
 
 def _cards(meta: objects.Meta, allocatable: Mapping[str, int]) -> tuple[Card, ...]:

@@ -28,6 +28,7 @@ class Meta(Wire):
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
     owner_references: list[Owner] = []
+    finalizers: list[str] = []
     creation_timestamp: datetime | None = None
     deletion_timestamp: datetime | None = None
 
@@ -137,6 +138,20 @@ class Container(Wire):
     ports: list[Port] = []
 
 
+class ClaimEntry(Named):
+    resource_claim_name: str = ""
+    resource_claim_template_name: str = ""
+
+
+class RequestMapping(Wire):
+    resource_name: str = ""
+
+
+class ExtendedClaimStatus(Wire):
+    resource_claim_name: str = ""
+    request_mappings: list[RequestMapping] = []
+
+
 class PodSpec(Wire):
     containers: list[Container] = []
     init_containers: list[Container] = []
@@ -153,7 +168,7 @@ class PodSpec(Wire):
     resources: Resources | None = None
     host_network: bool = False
     volumes: list[Volume] = []
-    resource_claims: list[Named] = []
+    resource_claims: list[ClaimEntry] = []
     topology_spread_constraints: list[Spread] = []
 
 
@@ -161,6 +176,8 @@ class PodStatus(Wire):
     phase: str = ""
     start_time: datetime | None = None
     nominated_node_name: str = ""
+    resource_claim_statuses: list[ClaimEntry] = []
+    extended_resource_claim_status: ExtendedClaimStatus | None = None
     conditions: list[Condition] = []
 
 

@@ -33,11 +33,15 @@ class Malformed(ValueError):
         return cls(f"{name} must be {wanted}, not {str(value)[:60]!r}")
 
 
-def quantity(name: str, value: Quantity) -> Fraction:
+def signed_quantity(name: str, value: Quantity) -> Fraction:
     match = _QUANTITY.fullmatch(str(value).strip())
     if match is None:
         raise Malformed.value(name, value, "a quantity such as 2, 500m or 16Gi")
-    exact = Fraction(match[1] + (match[2] or "")) * _SCALES[match[3] or ""]
+    return Fraction(match[1] + (match[2] or "")) * _SCALES[match[3] or ""]
+
+
+def quantity(name: str, value: Quantity) -> Fraction:
+    exact = signed_quantity(name, value)
     if not 0 <= exact <= MAX_AMOUNT:
         raise Malformed.value(name, value, "between 0 and 1Ei")
     return exact

@@ -21,6 +21,7 @@ class Mode(StrEnum):
     SLICED = "sliced"
     MPS = "mps"
     MIG = "mig"
+    CLAIMED = "claimed"  # only a DRA driver serves it
 
 
 class CardKind(NamedTuple):
@@ -42,6 +43,7 @@ class Card(Struct, frozen=True, gc=False):
     healthy: bool = True
     cordoned: bool = False
     mode: Mode = Mode.SLICED
+    claim_key: str = ""  # set where a DRA driver publishes it: `GpuPart.card` of its devices
 
     @property
     def kind(self) -> CardKind | None:

@@ -65,6 +65,15 @@ class NodeTerm(Struct, frozen=True):
         return selects(self.labels, labels) and selects(self.fields, {NODE_NAME_FIELD: name})
 
 
+def reaches(terms: tuple[NodeTerm, ...] | None, name: str, labels: Mapping[str, str]) -> bool:
+    """One term must match. None is no constraint."""
+    return terms is None or any(term.matches(name, labels) for term in terms)
+
+
+def only_node(name: str) -> tuple[NodeTerm, ...]:
+    return (NodeTerm(fields=(Requirement(NODE_NAME_FIELD, Operator.IN, (name,)),)),)
+
+
 class Taint(Struct, frozen=True):
     key: str
     value: str = ""
@@ -83,15 +92,20 @@ class Toleration(Struct, frozen=True):
         return self.key in ("", taint.key) and self.value in (None, taint.value) and self.effect in ("", taint.effect)
 
 
+def tolerated(taint: Taint, tolerations: tuple[Toleration, ...]) -> bool:
+    return any(toleration.covers(taint) for toleration in tolerations)
+
+
 class NodeFilter(Struct, frozen=True, cache_hash=True):
     """Which nodes a pod accepts, whatever runs on them."""
 
     selector: Selector = ()
     affinity: tuple[NodeTerm, ...] | None = None  # one term must match; None is no constraint
     tolerations: tuple[Toleration, ...] = ()
+    reaches: tuple[tuple[NodeTerm, ...], ...] = ()  # of its allocated claims
 
     def tolerates(self, taint: Taint) -> bool:
-        return any(toleration.covers(taint) for toleration in self.tolerations)
+        return tolerated(taint, self.tolerations)
 
 
 class Repulsion(Struct, frozen=True):

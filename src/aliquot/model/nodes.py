@@ -16,8 +16,9 @@ class Service(IntEnum):
     """What the node's device plugin can honour."""
 
     NONE = 0  # its cards are counted, and take no new pod
-    WHOLE_CARDS = 1  # the plugin picks the cards
-    SLICES = 2
+    BY_CLAIM = 1  # it has no plugin; a pod's whole cards are written as a claim
+    WHOLE_CARDS = 2  # the plugin picks the cards
+    SLICES = 3
 
 
 class Node(Struct, frozen=True):

@@ -7,6 +7,7 @@ from functools import lru_cache
 from msgspec import Struct, structs
 
 from aliquot.model.cards import APP, Ask, Grant, Hold
+from aliquot.model.claims import Allocation, ClaimSpec
 from aliquot.model.filters import CardFilter, NodeFilter, Repulsion
 from aliquot.model.jobs import Job
 from aliquot.model.nodes import CPU
@@ -24,6 +25,8 @@ class Shape(Struct, frozen=True, cache_hash=True):
     same_numa: bool = False  # each container's cards share a NUMA node
     unshared: bool = False  # each container wants cards that nothing else uses yet
     preference: Preference = Preference()
+    claims: tuple[ClaimSpec, ...] = ()
+    claim_budget: tuple[tuple[str, int], ...] = ()  # set where limits leave its claims only so much GPU, by model
 
     @property
     def cpu_milli(self) -> int:
@@ -85,6 +88,8 @@ class Pod(Struct, frozen=True):
     node: str | None = None
     holds: tuple[Hold, ...] = ()
     grants: Grants = {}  # set where the engine chose the place
+    claims: tuple[str, ...] = ()  # the namespace/name behind each of `shape.claims`
+    allocations: dict[str, Allocation] = {}  # by claim; set where the engine chose the place
     started: float = 0.0
     leaves_by: float | None = None  # when a terminating pod should be gone
     repulsions: tuple[Repulsion, ...] = ()
@@ -109,17 +114,21 @@ class Pod(Struct, frozen=True):
     def job_key(self) -> str:
         return self.job.key or self.uid
 
-    def placed(self, node: str, grants: Grants, state: State, time: float) -> "Pod":
+    def placed(
+        self, node: str, grants: Grants, state: State, time: float, allocations: dict[str, Allocation] | None = None
+    ) -> "Pod":
         spans = {container: ask.span for container, ask in zip(self.askers, self.shape.asks, strict=True)}
         holds = tuple(
             Hold(container, grant.share, spans.get(container, APP), grant.uuid, grant.index)
             for container, given in grants.items()
             for grant in given
         )
-        return structs.replace(self, state=state, node=node, holds=holds, grants=grants, started=time)
+        return structs.replace(
+            self, state=state, node=node, holds=holds, grants=grants, allocations=allocations or {}, started=time
+        )
 
     def unplaced(self) -> "Pod":
-        return structs.replace(self, state=State.WAITING, node=None, holds=(), grants={}, started=0.0)
+        return structs.replace(self, state=State.WAITING, node=None, holds=(), grants={}, allocations={}, started=0.0)
 
 
 class Placement(Struct, frozen=True):

@@ -35,9 +35,13 @@ class Preference(Struct, frozen=True):
     weights: FullnessWeights = FullnessWeights()
 
 
+GPU_DRIVERS = ("gpu.nvidia.com", "gpu.amd.com", "gpu.intel.com")
+
+
 class Options(Struct, frozen=True):
     """How an engine is run."""
 
     policy: Policy = Policy.DEFAULT
     evictions: bool = True
     watching: bool = False  # it sees events as they happen, so its clocks start then and not at the objects' times
+    gpu_drivers: tuple[str, ...] = GPU_DRIVERS  # the DRA drivers whose devices are cards

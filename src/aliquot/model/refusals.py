@@ -12,6 +12,8 @@ class Reason(StrEnum):
     NO_SLOT = "SlotMissing"
     GATED = "SchedulingGated"
     TERMINATING = "Terminating"
+    CLAIM_NOT_READY = "ClaimNotReady"
+    DEVICE_SELECTOR = "DeviceSelector"
     # Queues.
     QUEUE_UNKNOWN = "QueueUnknown"
     QUEUE_INVALID = "QueueInvalid"
@@ -30,6 +32,7 @@ class Reason(StrEnum):
     NO_NODES = "NoNodes"
     NODE_SELECTOR = "NodeSelector"
     NODE_AFFINITY = "NodeAffinity"
+    CLAIM_NODE = "ClaimNode"
     NODE_NOT_READY = "NodeNotReady"
     NODE_CORDONED = "NodeCordoned"
     TAINT = "Taint"
@@ -43,6 +46,7 @@ class Reason(StrEnum):
     GPU_COUNT = "GpuCount"
     GPU_MODEL = "GpuModel"
     GPU_UUID = "GpuUuid"
+    GPU_ONLY_BY_CLAIM = "GpuOnlyByClaim"
     GPU_MODE = "GpuMode"
     GPU_UNHEALTHY = "GpuUnhealthy"
     GPU_CORDONED = "GpuCordoned"
@@ -54,6 +58,12 @@ class Reason(StrEnum):
     GPU_NUMA = "GpuNuma"
     GPU_TOGETHER = "GpuTogether"
     SEARCH_LIMIT = "SearchLimit"
+    # Devices for claims.
+    DEVICE_COUNT = "DeviceCount"
+    DEVICE_POOL = "DevicePool"
+    DEVICE_TAINT = "DeviceTaint"
+    DEVICE_BUSY = "DeviceBusy"
+    DEVICE_TOGETHER = "DeviceTogether"
 
     @property
     def is_about_capacity(self) -> bool:
@@ -75,6 +85,7 @@ class Refusal(Struct, frozen=True):
     largest: int | None = None  # set where even idle, the nodes that the rule stopped would be too small
     node: str | None = None
     ask: int | None = None  # which of the pod's asks
+    request: tuple[int, int, int] | None = None  # which of its claims, which request, and which alternative
     cards_found: int = 0  # cards on `node` that pass the rule
     nodes: int = 0  # how many nodes the rule stopped
     earlier: tuple[tuple[Reason, int], ...] = ()  # how many nodes each earlier rule stopped

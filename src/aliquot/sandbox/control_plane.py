@@ -14,6 +14,18 @@ from typing import Self
 from aliquot.sandbox.children import LOOPBACK, Child, free_ports
 from aliquot.sandbox.keys import write_key, write_loopback_certificate, write_private
 
+# Alpha in this version of Kubernetes, and so off unless asked for.
+DRA_GATES = ",".join(
+    f"DRA{gate}=true"
+    for gate in (
+        "ConsumableCapacity",
+        "DeviceBindingConditions",
+        "DeviceTaints",
+        "ExtendedResource",
+        "PartitionableDevices",
+    )
+)
+
 
 def answers(url: str, token: str = "", certificate: Path | None = None) -> bool:
     context = ssl.create_default_context(cafile=certificate) if certificate else None
@@ -121,6 +133,8 @@ class ControlPlane:
             "tls-private-key-file": folder / "apiserver.key",
             "token-auth-file": folder / "tokens.csv",
             "authorization-mode": "RBAC",
+            "feature-gates": DRA_GATES,
+            "runtime-config": "resource.k8s.io/v1alpha3=true",
             "service-account-issuer": "https://kubernetes.default.svc",
             "service-account-key-file": folder / "service-accounts.key",
             "service-account-signing-key-file": folder / "service-accounts.key",
@@ -133,6 +147,7 @@ class ControlPlane:
             "kubeconfig": self.kubeconfig,
             "secure-port": 0,
             "leader-elect": "false",
+            "feature-gates": DRA_GATES,
             # Stand-in nodes send no heartbeat, and would be declared dead.
             "controllers": "*,-node-lifecycle-controller",
             "service-account-private-key-file": self._folder / "service-accounts.key",

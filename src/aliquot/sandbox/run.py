@@ -20,6 +20,7 @@ from aliquot.manifests import kinds
 from aliquot.manifests.queues import queue_definition
 from aliquot.model.errors import AliquotError, InputError
 from aliquot.sandbox.children import LOOPBACK, Child, free_ports
+from aliquot.sandbox.claim_nodes import claim_objects
 from aliquot.sandbox.control_plane import ControlPlane, answers
 from aliquot.sandbox.host import Host
 from aliquot.sandbox.keys import write_private
@@ -94,7 +95,11 @@ async def _serve(
 async def _furnish(target: Target) -> None:
     nodes = (node_object(machine.name, machine.model) for machine in FLEET)
     async with connect(target) as api:
-        for path, item in [(_DEFINITIONS, queue_definition()), *(("/api/v1/nodes", node) for node in nodes)]:
+        for path, item in [
+            (_DEFINITIONS, queue_definition()),
+            *(("/api/v1/nodes", node) for node in nodes),
+            *claim_objects(),
+        ]:
             try:
                 await api.request("POST", path, item)
             except ApiError as error:

@@ -58,7 +58,10 @@ class Reporter:
             self._no_binds.set()
 
     def bound(self, pod: writes.PodVersion, placement: Placement) -> None:
-        self._notices.append(_Event(pod, "Scheduled", describe_placement(placement)))
+        self.notify(pod, "Scheduled", describe_placement(placement))
+
+    def notify(self, pod: writes.PodVersion, reason: str, message: str) -> None:
+        self._notices.append(_Event(pod, reason, message))
         self._work.set()
 
     def warn(self, pod: writes.PodVersion, reason: str, message: str) -> None:

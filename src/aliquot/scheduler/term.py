@@ -11,12 +11,15 @@ from aliquot.kube.lease import Tenure
 from aliquot.kube.serving import wait
 from aliquot.kube.writes import BIND_SECONDS
 from aliquot.scheduler.binder import Binder
+from aliquot.scheduler.claim_writer import ClaimWriter
+from aliquot.scheduler.claimer import Claimer
 from aliquot.scheduler.evictor import Evictor
 from aliquot.scheduler.metrics import Metrics
 from aliquot.scheduler.queue_status import QueueStatus
 from aliquot.scheduler.recall import Recall
 from aliquot.scheduler.reporter import Reporter
 from aliquot.scheduler.settings import Settings
+from aliquot.scheduler.sweeper import Sweeper
 from aliquot.scheduler.tracker import Tracker
 from aliquot.scheduler.watches import Watches
 
@@ -38,10 +41,13 @@ class Term:
         self._tracker = Tracker(self.engine, settings.names)
         self.reporter = Reporter(api, self._tracker, metrics, self._may_write)
         self._binder = Binder(api, self._tracker, self.reporter, metrics, self._may_write)
+        self._claims = ClaimWriter(api, self._tracker, self._may_write)
+        self._sweeper = Sweeper(self._tracker, self._claims)
+        self._claimer = Claimer(api, self._tracker, self.reporter, self._claims, self._sweeper, self._may_write)
         self._evictor = Evictor(api, self._tracker, self.reporter, metrics, self._may_write)
 
     async def run(self, stop: asyncio.Event) -> bool:
-        """Until the tenure ends or `stop` is set. True if no Binding, ours or a forerunner's, can still land."""
+        """Until the tenure ends or `stop` is set. True if no write, ours or a forerunner's, can still land."""
         try:
             async with asyncio.TaskGroup() as tasks:
                 work = tasks.create_task(self._work())
@@ -56,7 +62,7 @@ class Term:
             self._tracker.close()
             self._metrics.leader.set(0)
             self._metrics.pending.clear()
-        return self._binder.nothing_in_doubt and self._forerunner_seconds() <= 0
+        return self._binder.nothing_in_doubt and not self._claims.in_doubt and self._forerunner_seconds() <= 0
 
     def _may_write(self) -> bool:
         return not self._stopping and self._tenure.seconds_left() > 0
@@ -74,6 +80,7 @@ class Term:
             await watches.synced.wait()
             tracker.catch_up()
             tasks.create_task(self._binder.run())
+            tasks.create_task(self._sweeper.run())
             tasks.create_task(self.reporter.run())
             tasks.create_task(QueueStatus(self._api, tracker, self._half_life, self._may_write).run())
             tasks.create_task(Recall(self._api, tracker, self.reporter, self._metrics, self._may_write).run())
@@ -87,7 +94,7 @@ class Term:
         while True:
             tracker.catch_up()
             tracker.changed.clear()
-            if self._binder.room < _JOBS_PER_CYCLE or not self._may_write():
+            if self._binder.room - self._claimer.busy < _JOBS_PER_CYCLE or not self._may_write():
                 await tracker.changed.wait()
             elif not engine.is_busy(time.time()):
                 await wait(tracker.changed, (engine.next_alarm or math.inf) - time.time())
@@ -95,6 +102,6 @@ class Term:
                 with self._metrics.cycle_seconds.time():
                     entries, decisions = tracker.decide(_JOBS_PER_CYCLE)
                 for entry in entries:
-                    self._binder.submit(entry)
+                    self._claimer.submit(entry, self._binder.submit, tasks)
                 self._evictor.submit(decisions, tasks)
                 await asyncio.sleep(0)

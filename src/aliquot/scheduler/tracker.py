@@ -8,6 +8,7 @@ import asyncio
 import logging
 import time
 from dataclasses import dataclass
+from weakref import WeakValueDictionary
 
 from msgspec import Raw
 
@@ -40,6 +41,7 @@ class Unbound:
     pod: Pod
     ref: PodVersion
     condition: objects.Condition | None
+    stand_in: str = ""  # the claim that its status names for its extended resource
     held: Placement | None = None
     failures: int = 0
     failure: str = ""  # why its last Binding failed, until it is tried again
@@ -63,6 +65,7 @@ class Tracker:
         self._refs: dict[str, Ref] = {}  # of everything but pods, by UID
         self._uids: dict[Ref, str] = {}
         self._problems: dict[str, list[str]] = {}  # as last logged, by UID
+        self._awaited: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()  # by claim
 
     def object_changed(self, kind: Kind, raw: Raw) -> None:
         """Any kind but Pod."""
@@ -73,13 +76,13 @@ class Tracker:
         problems: list[str] = []
         try:
             if isinstance(source, objects.Node):
-                self.engine.set_node(read_node(source, problems, as_if_installed=False))
+                self.state.devices.set_node(read_node(source, problems))
             else:
                 self.state.set_object(kind, source)
         except Malformed as error:
             problems.append(str(error))
         self._log_problems(meta, kind, problems)
-        self.changed.set()
+        self._announce(ref)
 
     def object_gone(self, uid: str) -> None:
         ref = self._refs.pop(uid, None)
@@ -88,10 +91,13 @@ class Tracker:
             return
         del self._uids[ref]
         if ref.kind is kinds.NODE:
-            self.engine.remove_node(ref.name)
+            self.state.devices.remove_node(ref.name)
         else:
             self.state.remove_object(ref)
-        self.changed.set()
+        self._announce(ref)
+
+    def next_change(self, claim: str) -> asyncio.Event:
+        return self._awaited.setdefault(claim, asyncio.Event())
 
     def pod_changed(self, raw: Raw) -> None:
         source = decode(raw, objects.Pod)
@@ -108,7 +114,9 @@ class Tracker:
         if pod.state is State.WAITING:
             ref = PodVersion(meta.namespace, meta.name, meta.uid, meta.resource_version)
             condition = next((c for c in source.status.conditions if c.type == "PodScheduled"), None)
-            self._unbound_changed(Unbound(pod, ref, condition), before, unseen)
+            extended = source.status.extended_resource_claim_status
+            entry = Unbound(pod, ref, condition, extended.resource_claim_name if extended else "")
+            self._unbound_changed(entry, before, unseen)
         else:
             self._forget(meta.uid)
             self._log_problems(meta, kinds.POD, problems)
@@ -162,6 +170,11 @@ class Tracker:
     def close(self) -> None:
         for uid in list(self.unbound):
             self._forget(uid)
+
+    def _announce(self, ref: Ref) -> None:
+        if ref.kind is kinds.CLAIM and (event := self._awaited.pop(f"{ref.namespace}/{ref.name}", None)):
+            event.set()
+        self.changed.set()
 
     def _unbound_changed(self, entry: Unbound, before: Unbound | None, unseen: Kind | None) -> None:
         self.unbound[entry.ref.uid] = entry

@@ -1,0 +1,200 @@
+"""Reads DeviceClasses and ResourceClaims."""
+
+from collections.abc import Callable, Container, Iterable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import msgspec
+from msgspec import structs
+
+from aliquot.manifests import claim_objects as wire
+from aliquot.manifests.constraints import node_terms, read_toleration
+from aliquot.manifests.dra.pools import billionths
+from aliquot.manifests.groups import named_queue
+from aliquot.manifests.objects import Meta
+from aliquot.manifests.values import Malformed
+from aliquot.model.claims import (
+    MOST_DEVICES_PER_CLAIM,
+    Allocation,
+    Alternative,
+    Claim,
+    ClaimSpec,
+    Constraint,
+    DeviceFilter,
+    DeviceSelector,
+    Request,
+    Result,
+)
+from aliquot.model.devices import DeviceId
+
+FINALIZER = "resource.kubernetes.io/delete-protection"
+EXTENDED = "resource.kubernetes.io/extended-resource-claim"
+
+_MOST_ENTRIES = 32  # requests, constraints, or the selectors of one request
+_MOST_ALTERNATIVES = 8
+
+
+class ClassTerms(NamedTuple):
+    selectors: tuple[DeviceSelector, ...] = ()
+    problem: str = ""
+
+
+class ClaimTerms(NamedTuple):
+    """All of a claim that bears on reading its pods. Its status is left out, as it changes with every pod."""
+
+    spec: ClaimSpec  # without the selectors of its classes
+    problem: str
+    deleting: bool
+    owner: str  # the UID of the pod that it was made for
+    stands_in: bool  # it was made for a pod's extended resource, and has its devices
+
+
+def read_class(source: wire.DeviceClass, problem: str | None) -> ClassTerms:
+    try:
+        return ClassTerms(read_selectors(source.spec.selectors), problem or "")
+    except Malformed as error:
+        return ClassTerms(problem=problem or str(error))
+
+
+def read_selectors(sources: Sequence[wire.DeviceSelector]) -> tuple[DeviceSelector, ...]:
+    if not sources:
+        return ()
+    # The CEL runtime is large, and most clusters have no selector.
+    from aliquot.manifests.dra.selectors import compile_selector
+
+    _at_most("selectors", sources, _MOST_ENTRIES)
+    if any(source.cel is None for source in sources):
+        raise Malformed("each selector needs cel.expression")
+    return tuple(compile_selector(source.cel.expression) for source in sources if source.cel)
+
+
+def read_terms(source: wire.ResourceClaim, problem: str | None) -> ClaimTerms:
+    devices, meta = source.spec.devices, source.metadata
+    spec, fault = _spec(msgspec.json.encode((devices.requests, devices.constraints)))
+    stands_in = is_extended(meta) and source.status.allocation is not None
+    return ClaimTerms(spec, problem or fault, meta.deletion_timestamp is not None, owning_pod(meta), stands_in)
+
+
+def with_classes(spec: ClaimSpec, find: Callable[[str], ClassTerms]) -> ClaimSpec:
+    names = dict.fromkeys(each.devices.device_class for request in spec.requests for each in request)
+    return _with_classes(spec, tuple((name, find(name).selectors) for name in names))
+
+
+def read_fact(source: wire.ResourceClaim, gpu_drivers: Container[str]) -> Claim | None:
+    """None while it is not allocated. What cannot be read of an allocation errs on the side of holding more."""
+    meta, status = source.metadata, source.status
+    if status.allocation is None:
+        return None
+    results = tuple(
+        Result(r.request, DeviceId(r.driver, r.pool, r.device), r.driver in gpu_drivers, r.admin_access, _consumed(r))
+        for r in status.allocation.devices.results
+    )
+    try:
+        reach = node_terms(status.allocation.node_selector)
+    except Malformed:
+        reach = ()
+    # The controller clears an allocation only if the finalizer is there. A pod's own claim goes with the pod.
+    lapses = (FINALIZER in meta.finalizers or bool(owning_pod(meta))) and all(map(is_pod, status.reserved_for))
+    consumers = frozenset(consumer.uid for consumer in status.reserved_for)
+    return Claim(Allocation(results, reach), consumers, lapses, named_queue(meta.labels), prepaid=is_extended(meta))
+
+
+def owning_pod(meta: Meta) -> str:
+    return next((owner.uid for owner in meta.owner_references if owner.kind == "Pod"), "")
+
+
+def is_extended(meta: Meta) -> bool:
+    return meta.annotations.get(EXTENDED) == "true"
+
+
+def is_pod(consumer: wire.Consumer) -> bool:
+    return consumer.resource == "pods" and not consumer.api_group
+
+
+def wishes(request: wire.Request) -> dict[str, wire.Wish]:
+    """By the name that a result gives each."""
+    if request.exactly:
+        return {request.name: request.exactly}
+    return {f"{request.name}/{wish.name}": wish for wish in request.first_available}
+
+
+def _consumed(result: wire.Result) -> tuple[tuple[str, int], ...] | None:
+    if result.share_id is None and not result.consumed_capacity:
+        return None
+    try:
+        return tuple(sorted((name, billionths(name, n)) for name, n in result.consumed_capacity.items()))
+    except Malformed:
+        return None
+
+
+@lru_cache(maxsize=4096)
+def _spec(encoded: bytes) -> tuple[ClaimSpec, str]:
+    """Keyed by its text, since a template makes thousands of claims that are alike."""
+    requests, constraints = msgspec.json.decode(encoded, type=tuple[list[wire.Request], list[wire.Constraint]])
+    try:
+        _at_most("requests", requests, _MOST_ENTRIES)
+        _at_most("constraints", constraints, _MOST_ENTRIES)
+        names = [name for request in requests for name in (request.name, *wishes(request).keys() - {request.name})]
+        if len(set(names)) < len(names) or "" in names:
+            raise Malformed("each request needs a name of its own")
+        return ClaimSpec(tuple(map(_request, requests)), tuple(_constraint(c, requests) for c in constraints)), ""
+    except Malformed as error:
+        return ClaimSpec(()), str(error)
+
+
+def _request(source: wire.Request) -> Request:
+    try:
+        if (source.exactly is None) == (not source.first_available):
+            raise Malformed("it needs exactly one of exactly and firstAvailable")
+        _at_most("entries in firstAvailable", source.first_available, _MOST_ALTERNATIVES)
+        if len(wishes(source)) < len(source.first_available):
+            raise Malformed("each entry in firstAvailable needs a name of its own")
+        return tuple(_alternative(name, wish, source.exactly is wish) for name, wish in wishes(source).items())
+    except Malformed as error:
+        raise Malformed(f"request {source.name}: {error}") from None
+
+
+def _alternative(name: str, wish: wire.Wish, is_exact: bool) -> Alternative:
+    if not wish.device_class_name:
+        raise Malformed("it needs a deviceClassName")
+    if wish.allocation_mode not in ("", "ExactCount", "All"):
+        raise Malformed.value("allocationMode", wish.allocation_mode, "ExactCount or All")
+    count = None if wish.allocation_mode == "All" else wish.count or 1
+    # An alternative that can never be met only gives way to the next.
+    if count is not None and (count < 0 or (is_exact and count > MOST_DEVICES_PER_CLAIM)):
+        raise Malformed.value("count", count, f"from 1 to {MOST_DEVICES_PER_CLAIM}")
+    devices = DeviceFilter(
+        wish.device_class_name,
+        selectors=read_selectors(wish.selectors),
+        tolerations=tuple(read_toleration(toleration, any_key=True) for toleration in wish.tolerations),
+        capacity=tuple(sorted((key, billionths(key, n)) for key, n in wish.capacity.requests.items())),
+    )
+    return Alternative(name, devices, count, admin=wish.admin_access and is_exact)
+
+
+def _constraint(source: wire.Constraint, requests: Iterable[wire.Request]) -> Constraint:
+    attribute = source.match_attribute or source.distinct_attribute
+    if bool(source.match_attribute) == bool(source.distinct_attribute):
+        raise Malformed("a constraint needs exactly one of matchAttribute and distinctAttribute")
+    if "/" not in attribute:
+        raise Malformed.value("a constraint's attribute", attribute, "a name with its domain, as gpu.nvidia.com/uuid")
+    under = {name: {name} for request in requests for name in wishes(request)}
+    under |= {request.name: set(wishes(request)) for request in requests}
+    if unknown := [name for name in source.requests if name not in under]:
+        raise Malformed(f"a constraint names the request {unknown[0]}, which the claim does not have")
+    covers = frozenset(each for name in source.requests or under for each in under[name])
+    return Constraint(attribute, covers, distinct=bool(source.distinct_attribute))
+
+
+@lru_cache(maxsize=4096)
+def _with_classes(spec: ClaimSpec, classes: tuple[tuple[str, tuple[DeviceSelector, ...]], ...]) -> ClaimSpec:
+    def completed(each: Alternative) -> Alternative:
+        selectors = dict(classes)[each.devices.device_class]
+        return structs.replace(each, devices=structs.replace(each.devices, class_selectors=selectors))
+
+    return structs.replace(spec, requests=tuple(tuple(map(completed, request)) for request in spec.requests))
+
+
+def _at_most(what: str, items: Sequence[object], most: int) -> None:
+    if len(items) > most:
+        raise Malformed(f"{len(items)} {what} are above the limit of {most}")

@@ -1,0 +1,98 @@
+"""Works out which card each device of a GPU driver is, or is a part of, and how large a part."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from msgspec import structs
+
+from aliquot.manifests.dra.pools import CounterId
+from aliquot.model.cards import MAX_CARD_MIB, MILLION
+from aliquot.model.devices import BILLION, Device, DeviceId, Draw, GpuPart, qualified
+
+NVIDIA = "gpu.nvidia.com"
+
+_MODELS = ("productName", "model", "family")
+_ADDRESSES = ("parentPciAddr", "pciAddr", "pciAddress", "resource.kubernetes.io/pciBusID", "pciBusID")
+_MEMORIES = ("memory", "addressableMemory")
+_MIG_MEMORY_SLICES = 8
+_MIB = BILLION << 20
+_GIB = BILLION << 30
+
+
+def with_cards(devices: Sequence[Device]) -> tuple[Device, ...]:
+    """For the devices of one pool."""
+    marks = [_mark(device) for device in devices]
+    uuids = {mark: uuid for mark, device in zip(marks, devices, strict=True) if (uuid := _card_uuid(device))}
+    cards: dict[str, list[Device]] = {}
+    for mark, device in zip(marks, devices, strict=True):
+        cards.setdefault(uuids.get(mark, mark), []).append(device)
+    known, parts = set(uuids.values()), dict[DeviceId, GpuPart]()
+    for key, siblings in cards.items():
+        model = next(filter(None, (_text(device, *_MODELS) for device in siblings)), "")
+        size = _card_size(siblings, model)
+        card = GpuPart(key, key if key in known else None, model, min(size // _MIB, MAX_CARD_MIB), MILLION)
+        parts |= {device.id: structs.replace(card, share=_share(device, size, len(siblings))) for device in siblings}
+    return tuple(structs.replace(device, gpu=parts[device.id]) for device in devices)
+
+
+def _text(device: Device, *names: str) -> str:
+    found = (device.attributes.get(qualified(device.id.driver, name)) for name in names)
+    return next((str(attribute[1]) for attribute in found if attribute), "")
+
+
+def _is_partition(device: Device) -> bool:
+    return bool(_text(device, "parentUUID", "parentPciAddr")) or _text(device, "type") in ("mig", "amdgpu-partition")
+
+
+def _card_uuid(device: Device) -> str:
+    return _text(device, "parentUUID" if _is_partition(device) else "uuid")
+
+
+def _counter_set(draws: Iterable[Draw]) -> str:
+    counters = (draw.counter for draw in draws if isinstance(draw.counter, CounterId))
+    return next((f"{counter.slice}/{counter.counter_set}" for counter in counters), "")
+
+
+def _memory_draws(device: Device) -> list[Draw]:
+    return [draw for draw in device.counters if isinstance(draw.counter, CounterId) and draw.counter.name == "memory"]
+
+
+def _mark(device: Device) -> str:
+    """Equal for the devices of one card, by the surest sign that each has."""
+    sign = (
+        _counter_set(_memory_draws(device))
+        or _card_uuid(device)
+        or _text(device, *_ADDRESSES)
+        or _counter_set(device.counters)
+        or device.id.name
+    )
+    return f"{device.id.driver}/{device.id.pool}/{sign}"
+
+
+def _memory(device: Device) -> int:
+    sizes = (each.value for name, each in device.capacity.items() if name.rpartition("/")[2] in _MEMORIES)
+    return next((draw.amount for draw in _memory_draws(device)), 0) or next(sizes, 0)
+
+
+def _card_size(siblings: Sequence[Device], model: str) -> int:
+    """Where only its MIG instances are listed, the card's size has to be inferred."""
+    if draws := [draw for device in siblings for draw in _memory_draws(device)]:
+        return draws[0].limit
+    if whole := max((_memory(device) for device in siblings if not _is_partition(device)), default=0):
+        return whole
+    if not any(map(_is_partition, siblings)):
+        return 0
+    listed = sum(map(_memory, siblings))
+    if named := re.search(r"([0-9]{1,4}) ?GB", model):
+        return max(int(named[1]) * _GIB, listed)
+    slices = sum(name.startswith("memorySlice") for device in siblings for name in device.capacity)
+    return max(listed * _MIG_MEMORY_SLICES // slices, listed) if slices else listed
+
+
+def _share(device: Device, card_size: int, siblings: int) -> int:
+    if not (_is_partition(device) or device.counters):
+        return MILLION
+    if card_size and (memory := _memory(device)):
+        return min(memory * MILLION // card_size, MILLION)
+    drawn = (draw.amount * MILLION // draw.limit for draw in device.counters if draw.limit)
+    return min(max(drawn, default=MILLION // siblings), MILLION)

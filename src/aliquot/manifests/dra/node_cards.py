@@ -1,0 +1,84 @@
+"""Joins the cards that DRA drivers publish for a node with those of its device plugin. A card is one card."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+from msgspec import structs
+
+from aliquot.manifests import native, nvidia
+from aliquot.manifests.dra.gpus import NVIDIA
+from aliquot.model.cards import MAX_CARDS_PER_NODE, MILLION, Card, Mode
+from aliquot.model.claims import DeviceSelector, SelectorError
+from aliquot.model.devices import Device
+from aliquot.model.nodes import Node, Service
+from aliquot.model.pods import natural
+
+_FAULTS = (f"{NVIDIA}/xid", f"{NVIDIA}/gpu-lost")
+_ONLY_DRA = "is served only by a DRA driver"
+_NOT_DECLARED = (
+    f"{_ONLY_DRA}, and no DeviceClass has extendedResourceName: {nvidia.GPU}, which needs the feature gate "
+    "DRAExtendedResource; ask with a ResourceClaim instead"
+)
+_WHOLE_ONLY = f"{_ONLY_DRA}, which gives each container whole cards of its own"
+
+
+def whole_cards(devices: Iterable[Device], selectors: tuple[DeviceSelector, ...]) -> dict[str, Device]:
+    """By card, the device that a claim with no terms of its own could be given at once."""
+    found: dict[str, Device] = {}
+    for device in devices:
+        is_plain = not (device.taints or device.shareable)
+        with suppress(SelectorError):
+            if device.gpu and device.gpu.share == MILLION and is_plain and all(s.matches(device) for s in selectors):
+                found.setdefault(device.gpu.card, device)
+    return found
+
+
+def with_published_cards(node: Node, devices: list[Device], on_request: Iterable[str] | None) -> Node:
+    """`on_request` names the cards that `nvidia.com/gpu` can reach by a claim. None if no class declares it."""
+    published = _cards(devices)
+    has_plugin = any(node.allocatable.get(resource) for resource in (nvidia.GPU, native.SLOT))
+    own = [card for card in node.cards if has_plugin or card.uuid]
+    keys = {card.uuid for card in own} & published.keys()
+    # NVIDIA's plugin names no card, so its cards are taken to be the driver's, in order.
+    unnamed = iter(dict.fromkeys(d.gpu.card for d in devices if d.gpu and d.id.driver == NVIDIA))
+    cards = [
+        structs.replace(card, claim_key=card.uuid if card.uuid in keys else "" if card.uuid else next(unnamed, ""))
+        for card in own
+    ]
+    for key in {card.claim_key for card in cards}:
+        published.pop(key, None)
+    first = max((card.index for card in cards), default=-1) + 1
+    cards += [structs.replace(card, index=index) for index, card in enumerate(published.values(), first)]
+    cards = cards[:MAX_CARDS_PER_NODE]
+    if has_plugin:
+        return structs.replace(node, cards=tuple(cards))
+    reachable = set(on_request or ())
+    cards = [
+        structs.replace(card, slots=1, mode=Mode.SLICED if card.claim_key in reachable else Mode.CLAIMED)
+        for card in cards
+    ]
+    if on_request is None:
+        return structs.replace(node, cards=tuple(cards), service=Service.NONE, service_note=_NOT_DECLARED)
+    allocatable = node.allocatable | {nvidia.GPU: len(cards)}
+    return structs.replace(
+        node, allocatable=allocatable, cards=tuple(cards), service=Service.BY_CLAIM, service_note=_WHOLE_ONLY
+    )
+
+
+def _cards(devices: Iterable[Device]) -> dict[str, Card]:
+    cards: dict[str, Card] = {}
+    for device in sorted(devices, key=lambda device: (device.id[:2], natural(device.id.name))):
+        if gpu := device.gpu:
+            healthy = not any(taint.key in _FAULTS for taint in device.taints)
+            if gpu.card not in cards or healthy:
+                cards[gpu.card] = Card(
+                    gpu.uuid,
+                    0,
+                    gpu.model,
+                    gpu.card_mib,
+                    slots=1,
+                    healthy=healthy,
+                    mode=Mode.CLAIMED,
+                    claim_key=gpu.card,
+                )
+    return cards

@@ -1,0 +1,133 @@
+"""Finds the claims that a pod names, and says why it must wait if one cannot be used."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from msgspec import structs
+
+from aliquot.manifests import kinds, objects
+from aliquot.manifests.dra.claims import ClaimTerms, ClassTerms, with_classes
+from aliquot.manifests.kinds import Kind
+from aliquot.manifests.nvidia import GPU
+from aliquot.model.claims import ClaimSpec
+from aliquot.model.pods import Pod, Shape, State
+from aliquot.model.refusals import Reason, Refusal
+
+ADMIN_LABEL = "resource.kubernetes.io/admin-access"
+# The search recurses once for each request and device.
+MAX_REQUESTS = 128
+MAX_DEVICES = 256
+
+_NO_REQUESTS = ClaimSpec(())
+
+Find = Callable[[Kind, str], Any]  # in the pod's namespace
+
+
+class Reference(NamedTuple):
+    entry: str  # its name within the pod
+    claim: str  # empty until it has been made from the template
+    template: str
+
+
+class References(NamedTuple):
+    claims: tuple[Reference, ...] = ()
+    extended: str = ""  # the claim that was made for its `nvidia.com/gpu`
+
+    @classmethod
+    def of(cls, source: objects.Pod) -> "References":
+        made = {status.name: status.resource_claim_name for status in source.status.resource_claim_statuses}
+        claims = tuple(
+            Reference(e.name, e.resource_claim_name or made.get(e.name, ""), e.resource_claim_template_name)
+            for e in source.spec.resource_claims
+            if e.resource_claim_name or made.get(e.name) != ""  # an entry without a claim says that none is needed
+        )
+        status = source.status.extended_resource_claim_status
+        is_for_gpus = status and any(mapping.resource_name == GPU for mapping in status.request_mappings)
+        return cls(claims, status.resource_claim_name if status and is_for_gpus else "")
+
+
+class _Unusable(Exception):
+    def __init__(self, reason: Reason, cause: str) -> None:
+        self.refusal = Refusal(reason, cause)
+
+
+def with_claims(pod: Pod, references: References, find: Find) -> Pod:
+    """A bound pod holds its claims even where their terms cannot be read."""
+    specs: dict[str, ClaimSpec] = {}
+    refusal = None
+    for reference in references.claims:
+        try:
+            specs[reference.claim] = _spec(pod, reference, find)
+        except _Unusable as error:
+            refusal = refusal or error.refusal
+            if reference.claim:
+                specs[reference.claim] = _NO_REQUESTS
+    refusal = refusal or _too_large(list(specs.values()))
+    if references.extended and (terms := find(kinds.CLAIM, references.extended)) and terms.stands_in:
+        specs[references.extended] = _NO_REQUESTS
+        pod = _served_by_claim(pod)
+    return structs.replace(
+        pod,
+        shape=_shape(pod.shape, tuple(specs.values())),
+        claims=tuple(f"{pod.namespace}/{name}" for name in specs),
+        blocked=pod.blocked or (refusal if pod.state is State.WAITING else None),
+        movable=pod.movable and refusal is None,
+    )
+
+
+def _spec(pod: Pod, reference: Reference, find: Find) -> ClaimSpec:
+    entry, name, template = reference
+    if not (name or template):
+        raise _Unusable(Reason.INVALID, f"its claim {entry} needs resourceClaimName or resourceClaimTemplateName")
+    if not name:
+        if find(kinds.CLAIM_TEMPLATE, template) is None:
+            raise _Unusable(Reason.CLAIM_NOT_READY, f"its ResourceClaimTemplate {template} does not exist")
+        raise _Unusable(Reason.CLAIM_NOT_READY, f"its claim {entry} has not yet been made from the template {template}")
+    terms: ClaimTerms | None = find(kinds.CLAIM, name)
+    if terms is None or terms.deleting:
+        raise _Unusable(Reason.CLAIM_NOT_READY, f"its claim {name} {'is being deleted' if terms else 'does not exist'}")
+    if template and terms.owner not in ("", pod.uid):
+        raise _Unusable(Reason.CLAIM_NOT_READY, f"its claim {name} was made for another pod")
+    if terms.problem:
+        raise _Unusable(Reason.INVALID, f"its claim {name}: {terms.problem}")
+    if any(each.admin for request in terms.spec.requests for each in request):
+        namespace = find(kinds.NAMESPACE, pod.namespace)
+        if namespace is not None and namespace.labels.get(ADMIN_LABEL) != "true":
+            cause = f'its claim {name} asks for adminAccess, and its namespace lacks the label {ADMIN_LABEL}: "true"'
+            raise _Unusable(Reason.INVALID, cause)
+
+    def device_class(class_name: str) -> ClassTerms:
+        found: ClassTerms | None = find(kinds.DEVICE_CLASS, class_name)
+        named = f"its claim {name} names the DeviceClass {class_name}"
+        if found is None:
+            raise _Unusable(Reason.CLAIM_NOT_READY, f"{named}, which does not exist")
+        if found.problem:
+            raise _Unusable(Reason.INVALID, f"{named}, where {found.problem}")
+        return found
+
+    return with_classes(terms.spec, device_class)
+
+
+def _too_large(specs: list[ClaimSpec]) -> Refusal | None:
+    requests = [request for spec in specs for request in spec.requests]
+    devices = sum(min(each.count or 1 for each in request) for request in requests)
+    for what, count, most in (("requests", len(requests), MAX_REQUESTS), ("devices", devices, MAX_DEVICES)):
+        if count > most:
+            return Refusal(Reason.INVALID, f"its claims have {count} {what}, above the limit of {most} a pod")
+    return None
+
+
+def _served_by_claim(pod: Pod) -> Pod:
+    """Its cards are those of the claim. A bound pod keeps its asks, which are what a successor would make."""
+    if pod.state is not State.WAITING:
+        return structs.replace(pod, holds=())
+    resources = tuple(entry for entry in pod.shape.resources if entry[0] != GPU)
+    return structs.replace(
+        pod, shape=structs.replace(pod.shape, resources=resources, asks=()), askers=(), nomination=None
+    )
+
+
+@lru_cache(maxsize=4096)
+def _shape(shape: Shape, claims: tuple[ClaimSpec, ...]) -> Shape:
+    return structs.replace(shape, claims=claims)

@@ -1,0 +1,84 @@
+"""What a ResourceClaim asks for, and what it is given."""
+
+from typing import Protocol
+
+from msgspec import Struct
+
+from aliquot.model.devices import Device, DeviceId
+from aliquot.model.filters import NodeTerm, Toleration
+
+MOST_DEVICES_PER_CLAIM = 32
+MOST_CONSUMERS = 256
+
+
+class SelectorError(Exception):
+    """A selector gave no answer. That is not a "no"."""
+
+
+class DeviceSelector(Protocol):
+    """Selectors of the same text are equal."""
+
+    def __hash__(self) -> int: ...
+
+    def matches(self, device: Device) -> bool: ...
+
+
+class DeviceFilter(Struct, frozen=True, cache_hash=True):
+    """Which devices a request accepts, whoever holds them."""
+
+    device_class: str
+    class_selectors: tuple[DeviceSelector, ...] = ()
+    selectors: tuple[DeviceSelector, ...] = ()
+    tolerations: tuple[Toleration, ...] = ()
+    capacity: tuple[tuple[str, int], ...] = ()
+
+
+class Alternative(Struct, frozen=True):
+    """One way to meet a request."""
+
+    name: str  # <request>, or <request>/<sub-request>
+    devices: DeviceFilter
+    count: int | None = 1  # None is all that match
+    admin: bool = False
+
+
+Request = tuple[Alternative, ...]  # most wanted first
+
+
+class Constraint(Struct, frozen=True):
+    attribute: str
+    covers: frozenset[str]  # names of alternatives
+    distinct: bool = False  # otherwise, equal
+
+
+class ClaimSpec(Struct, frozen=True, cache_hash=True):
+    requests: tuple[Request, ...]
+    constraints: tuple[Constraint, ...] = ()
+
+    def alternative(self, name: str) -> Alternative | None:
+        return next((each for request in self.requests for each in request if each.name == name), None)
+
+
+class Result(Struct, frozen=True, gc=False):
+    """One device given to one request."""
+
+    request: str
+    device: DeviceId
+    is_gpu: bool = False
+    admin: bool = False  # it neither occupies the device nor costs anything
+    consumed: tuple[tuple[str, int], ...] | None = None  # set for a share of a shareable device
+
+
+class Allocation(Struct, frozen=True):
+    results: tuple[Result, ...]
+    reach: tuple[NodeTerm, ...] | None = None  # one term must match the node; None is any node
+
+
+class Claim(Struct, frozen=True):
+    """An allocated claim, as the API server has it."""
+
+    allocation: Allocation
+    consumers: frozenset[str] = frozenset()  # UIDs
+    lapses: bool = True  # its allocation is cleared once its pods are gone
+    queue: str | None = None  # who pays while no pod uses it
+    prepaid: bool = False  # it stands for cards that its pod pays for already
