@@ -49,12 +49,14 @@ CUresult card_of_location(const struct cu_location *location, int *card) {
 
 /* Not through cuStreamGetDevice, which old drivers lack and which ruins a capture on that stream. */
 CUresult device_of_stream(CUstream stream, CUdevice *device) {
-    CUcontext context, current;
+    CUcontext context;
     CUresult result = DRIVER(cuStreamGetCtx)(stream, &context);
     if (result != CUDA_SUCCESS)
         return result;
-    if (DRIVER(cuCtxGetCurrent)(&current) == CUDA_SUCCESS && current == context)
-        return DRIVER(cuCtxGetDevice)(device);
+    const struct device *known = process()->devices;
+    for (*device = 0; *device < MAX_DEVICES; ++*device)
+        if (known[*device].primary_context == context)
+            return CUDA_SUCCESS;
     if ((result = DRIVER(cuCtxPushCurrent_v2)(context)) != CUDA_SUCCESS)
         return result;
     result = DRIVER(cuCtxGetDevice)(device);

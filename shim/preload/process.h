@@ -25,7 +25,7 @@ struct process {
     struct device {
         atomic_bool identified;
         _Atomic int card;
-        void *primary_context;
+        void *_Atomic primary_context;
         uint64_t graph_bytes;
     } devices[MAX_DEVICES];
 };

@@ -17,15 +17,14 @@ static void check(CUresult result) {
         fprintf(stderr, "a call returned error %d\n", result), exit(1);
 }
 
-static void launch(int turn __attribute__((unused))) {
-    check(cuLaunchKernel(&stream, 1, 1, 1, 1, 1, 1, 0, stream, NULL, NULL));
-}
+static void launch(void) { check(cuLaunchKernel(&stream, 1, 1, 1, 1, 1, 1, 0, stream, NULL, NULL)); }
 
 static int live_count;
 
-/* Each live allocation in turn is replaced, so no end of a list and no cache line is favoured. */
-static void replace(int turn) {
-    CUdeviceptr *pointer = &live[turn * 7919ull % live_count];
+/* One chosen at random, so no end of a list and no cache line is favoured. */
+static void replace(void) {
+    static unsigned seed;
+    CUdeviceptr *pointer = &live[rand_r(&seed) % live_count];
     check(cuMemFree_v2(*pointer));
     check(cuMemAlloc_v2(pointer, 4096));
 }
@@ -35,12 +34,12 @@ static void grow_to(int count) {
         check(cuMemAlloc_v2(&live[live_count++], 4096));
 }
 
-static void measure(const char *name, void action(int), int calls) {
+static void measure(const char *name, void action(void), int calls) {
     uint64_t least = UINT64_MAX;
     for (int round = 0; round < ROUNDS; round++) {
         uint64_t began = now();
         for (int turn = 0; turn < calls; turn++)
-            action(round * calls + turn);
+            action();
         least = smaller(least, now() - began);
     }
     printf("%s %.1f\n", name, (double)least / calls);

@@ -40,9 +40,12 @@ def test_nvml_shows_the_slice_to_a_process_that_cannot_start_cuda(container, wor
     assert error_of(watcher.ask, "use", 0) == 100
 
 
-def test_memory_is_charged_where_it_lies_and_not_to_the_current_card(new_container):
+@pytest.mark.parametrize("is_primary", [True, False])
+def test_memory_is_charged_where_it_lies_and_not_to_the_current_card(is_primary, new_container):
     container = new_container(LIMITS)
-    worker = container.start(1)
+    worker = container.start(1 if is_primary else 0)
+    if not is_primary:
+        worker.call("cuCtxCreate_v2", OUT, 0, 1)
     stream = worker.call("cuStreamCreate", OUT, 0)
     worker.ask("use", 0)
     worker.call("cuMemAllocAsync", OUT, 32 * MIB, stream)

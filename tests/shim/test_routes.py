@@ -7,7 +7,7 @@ import pytest
 
 from aliquot.agent.libraries import stand_in_folder
 from aliquot.selftest.cuda import Out
-from shim.build import SOURCES, compile_c
+from shim.build import SOURCES, build_library, compile_c
 from tests.support.gpus import LIMIT, ROOM, UUIDS, compare_lookups, error_of, exports, hooks, run
 
 CUDA, NVML = "libcuda.so.1", "libnvidia-ml.so.1"
@@ -19,6 +19,15 @@ def test_every_lookup_gives_the_hook_for_the_symbol_that_the_driver_chose(lookup
     found = compare_lookups(lookups, CUDA, NVML, names, environment)
     assert found["dlsym"] == hooks()
     assert found["v1"] == found["v2"] == {name for name in hooks() if name.startswith("cu")}
+
+
+def test_a_newer_version_of_a_hooked_function_is_told_of(container, tmp_path):
+    source = tmp_path / "newer.c"
+    source.write_text('__attribute__((visibility("default"))) int cuMemAlloc_v3(void) { return 0; }')
+    newer = build_library(f"stand-in/{CUDA}", tmp_path, [source])
+    container.start(LD_LIBRARY_PATH=str(newer.parent)).ask("call_resolved", "cuMemAlloc")
+    [line] = container.log()
+    assert line.startswith("aliquot: cuMemAlloc for CUDA 12000 is a function that this shim does not know")
 
 
 def test_a_linked_program_is_bound_to_every_hook(container, tmp_path):
