@@ -23,8 +23,11 @@ def stand_in_folder() -> Path:
 
 def shim_environment(policy: Path, usage: Path, shim: Path | None = None) -> dict[str, str]:
     """The variables that put a process under the shim outside a container. A mounted policy overrides them."""
+    preload = os.fspath(shim or shim_library())
+    if " " in preload or ":" in preload:
+        raise AliquotError(f"cannot preload {preload}: the loader splits a path at a space or a colon")
     return {
-        "LD_PRELOAD": os.fspath(shim or shim_library()),
+        "LD_PRELOAD": preload,
         "ALIQUOT_POLICY_FILE": os.fspath(policy),
         "ALIQUOT_USAGE_FILE": os.fspath(usage),
     }

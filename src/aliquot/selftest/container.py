@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
-from aliquot.agent.libraries import shim_environment
+from aliquot.agent.libraries import shim_environment, shim_library
 from aliquot.agent.policy_file import Policy, write_policy
 from aliquot.agent.usage_file import CardUsage, create_usage, read_usage
 from aliquot.model.errors import AliquotError
@@ -18,7 +18,9 @@ class Container:
         folder.mkdir(parents=True)
         self.policy_file, self.usage_file, self.log_file = folder / "policy", folder / "usage", folder / "log"
         self.policy = policy
-        self.environment = {**os.environ, **shim_environment(self.policy_file, self.usage_file), **variables}
+        shim = folder / shim_library().name
+        shim.symlink_to(shim_library())  # its own path may have a space, which the loader cannot take
+        self.environment = {**os.environ, **shim_environment(self.policy_file, self.usage_file, shim), **variables}
         self.workers: list[Worker] = []
         write_policy(self.policy_file, policy)
         create_usage(self.usage_file, len(policy.limits))
