@@ -1,16 +1,21 @@
 """The agent's rules that need neither a driver nor a cluster."""
 
+import asyncio
 import base64
 import json
 
 import pytest
 
-from aliquot.agent import cdi, last_check
+from aliquot.agent import cdi, last_check, starter
 from aliquot.agent.checkpoint import FILE_NAME, Checkpoint, Entry
 from aliquot.agent.faults import Faults
+from aliquot.agent.notices import Notices
 from aliquot.agent.plugin import device_health
+from aliquot.agent.plugin_api import CallFailed
+from aliquot.agent.store import Store
+from aliquot.agent.tenants import Tenants
 from aliquot.agent.withholding import Withholding
-from aliquot.model.cards import WHOLE_CARD, Card, Hold, Share, Span
+from aliquot.model.cards import APP, WHOLE_CARD, Card, Hold, Share, Span
 from aliquot.model.errors import AliquotError
 
 CARDS = {f"GPU-{index}": Card(f"GPU-{index}", index, "T4", 16000) for index in range(3)}
@@ -40,6 +45,17 @@ def test_a_checkpoint_of_another_form_is_an_error(tmp_path):
         Checkpoint(tmp_path).read()
 
 
+def test_ids_that_no_pod_of_the_node_holds_start_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(starter, "PATIENCE_SECONDS", 0.1)
+    write_checkpoint(tmp_path)
+    (tmp_path / "pods").mkdir()
+    tenants, refreshes = Tenants(Store(tmp_path), cdi.Specs([tmp_path]), lambda: None), []
+    start = starter.Starter(Checkpoint(tmp_path), tenants, Notices(None, "gpu")).start
+    with pytest.raises(CallFailed, match="no pod of this node holds a, b"):
+        asyncio.run(start("nvidia.com/gpu", frozenset("ab"), lambda: refreshes.append(1)))
+    assert refreshes
+
+
 def test_a_spec_carries_nvidias_edits_for_the_granted_cards_alone(tmp_path):
     hook = {"hookName": "createContainer", "path": "/usr/bin/nvidia-cdi-hook", "fromTheFuture": 1}
     devices = [{"name": uuid, "containerEdits": {"deviceNodes": [{"path": f"/dev/{uuid}"}]}} for uuid in CARDS]
@@ -64,7 +80,7 @@ def test_a_spec_carries_nvidias_edits_for_the_granted_cards_alone(tmp_path):
 
 
 def test_a_pod_is_checked_at_its_peak():
-    def holding(name, mib, span=Span()):  # noqa: B008
+    def holding(name, mib, span=APP):
         return Hold(name, Share(mib), span, "GPU-0")
 
     others = last_check.total_loads(CARDS, [[holding("other", 6000)]])

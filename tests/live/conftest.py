@@ -1,22 +1,11 @@
-import os
-
 import pytest
 
-from aliquot.model.errors import AliquotError
 from aliquot.sandbox.control_plane import ControlPlane
 from aliquot.sandbox.programs import install, install_programs
 from tests.support.cluster import Cluster, Scheduler
+from tests.support.conda import installed
 from tests.support.proxy import Proxy
 from tests.support.rig import Rig
-
-
-def installed(installer, *arguments):
-    try:
-        return installer(*arguments)
-    except AliquotError as error:
-        if os.environ.get("CI") == "true":
-            raise
-        pytest.skip(str(error))
 
 
 @pytest.fixture(scope="session")

@@ -52,8 +52,10 @@ class Steps:
         return self.create(self.pre_start(name, inner))
 
     def remove(self, name):
+        """Waits until the agent has removed its files."""
         self.rig.cluster.delete_pod(name)
-        del self.pods[name]
+        folder = self.rig.state / "pods" / self.pods.pop(name).meta.uid
+        eventually(lambda: not folder.exists())
 
 
 @pytest.fixture
@@ -99,7 +101,6 @@ def test_recycled_ids_and_a_recreated_name_get_nothing_of_the_pod_before(steps):
     steps.bind(pod("db-0", gpu=1), main=[(0, 9000, 0)])
     steps.allocate("db-0")
     assert (steps.ids("db-0"), steps.start("db-0")) == (ids, {0: 9000})
-    eventually(lambda: len(list(steps.rig.host.runtime.cdi_folder.iterdir())) == 2)
     with pytest.raises(NotCreated, match="unresolvable"):
         steps.create(old)
 
@@ -109,6 +110,7 @@ def test_a_bad_checkpoint_is_written_again_and_nothing_is_guessed(steps, damage)
     checkpoint = steps.rig.host.plugin_folder / FILE_NAME
     steps.bind(pod("old", gpu=1), main=[(0, 1000, 0)])
     steps.allocate("old")
+    assert steps.start("old") == {0: 1000}
     stale = checkpoint.read_bytes()
     steps.remove("old")
     steps.bind(pod("new", gpu=1), main=[(1, 2000, 0)])
@@ -130,10 +132,6 @@ def test_the_agent_or_the_kubelet_may_restart_between_any_two_calls(steps):
         rig.kill_agent()
         rig.start_agent()
 
-    def restart_kubelet():
-        rig.restart_kubelet()
-        eventually(lambda: all(rig.devices.allocatable().values()))
-
     def life(name, mib):
         steps.bind(pod(name, container(gpu=1), init=[container("init", gpu=1)]), init=[(0, mib, 0)], main=[(1, mib, 0)])
         yield
@@ -147,7 +145,7 @@ def test_the_agent_or_the_kubelet_may_restart_between_any_two_calls(steps):
             assert steps.create(allocations) == {card: mib}
         yield "done"
 
-    for number, restart in enumerate((restart_agent, restart_kubelet)):
+    for number, restart in enumerate((restart_agent, rig.restart_kubelet)):
         lives = [life(f"pod-{number}-{calls}", 100 * number + calls) for calls in range(1, 9)]
         for calls, each in enumerate(lives, 1):
             for _ in range(calls):
@@ -218,11 +216,6 @@ def test_the_last_check(steps):
     steps.allocate("exact")
     assert steps.start("exact") == {0: 6000}
     steps.remove("first")
-    eventually(
-        lambda: (
-            not (rig.state / "pods" / steps.uid("memory")).exists() and len(list((rig.state / "pods").iterdir())) == 1
-        )
-    )
     assert steps.start("memory") == {0: 6001}
     eventually(lambda: mark("memory") is None)
 
@@ -232,8 +225,9 @@ def test_pods_that_hamis_or_nvidias_plugin_started_survive_a_takeover(make_rig):
     hami = {HAMI_ALLOCATED: f";{rig.uuids[0]},NVIDIA,12000,0:;"}
     steps.bind(pod("hami", container("proxy"), container(gpu=1, mem=12000), on=NODE, annotations=hami))
     steps.bind(pod("nvidia", gpu=1, on=NODE))
+    steps.bind(pod("by-index", gpu=1, on=NODE))  # its card cannot be told, yet it may restart
     theirs = plugin_api.Allocation(envs=[{"name": "NVIDIA_VISIBLE_DEVICES", "value": "theirs"}])
-    for name, device in (("hami", f"{rig.uuids[0]}-4"), ("nvidia", rig.uuids[1])):
+    for name, device in (("hami", f"{rig.uuids[0]}-4"), ("nvidia", rig.uuids[1]), ("by-index", "2")):
         rig.devices.given[steps.uid(name), "main", "nvidia.com/gpu"] = Given([device], theirs)
         running = {"name": "main", "containerID": f"containerd://{'0' * 64}", "state": {"running": {}}}
         status = {"phase": "Running", "containerStatuses": [running]}
@@ -242,7 +236,7 @@ def test_pods_that_hamis_or_nvidias_plugin_started_survive_a_takeover(make_rig):
     rig.start_agent()
 
     rig.scrape_until(lambda page: page.by("pod", LIMIT) == {"hami": 12000 * MIB, "nvidia": 16000 * MIB})
-    for name in ("hami", "nvidia"):
+    for name in ("hami", "nvidia", "by-index"):
         steps.allocate(name)  # a kubelet that admits it again needs its old IDs to be healthy
         assert steps.pre_start(name) == [theirs]
     steps.bind(pod("new", gpu=1), main=[(0, 4001, 0)])

@@ -17,6 +17,8 @@ from tests.support.rig import BUSY, LIMIT, MIB, NODE, REFUSALS, USED, working
 
 HEALTHY = "aliquot_gpu_healthy"
 XIDS = "aliquot_gpu_xid_errors_total"
+ENFORCED = "aliquot_container_gpu_compute_limit_enforced"
+UNTRACKED = "aliquot_container_gpu_memory_untracked_bytes"
 OUTSIDE = "aliquot_gpu_memory_outside_bytes"
 
 
@@ -30,12 +32,12 @@ def undisturbed(rig, name):
 
 
 @contextmanager
-def stranger(rig, card, mib):
-    """A process of the host itself."""
-    work = [rig.host.runtime.proc_root, "0::/user.slice/session-3.scope\n", 1, mib, 0, 0]
+def unshimmed(rig, card, mib, busy=0, cgroup="0::/user.slice/session-3.scope\n"):
+    """By default, a process of the host itself."""
+    work = [rig.host.runtime.proc_root, cgroup, 1, mib, busy, 0]
     environment = os.environ | rig.driver.environment(visible=[rig.uuids[card]])
     child = Child(
-        "stranger", [sys.executable, "-m", "aliquot.sandbox.workload", *map(str, work)], rig.host.folder, environment
+        "unshimmed", [sys.executable, "-m", "aliquot.sandbox.workload", *map(str, work)], rig.host.folder, environment
     )
     try:
         yield
@@ -57,6 +59,19 @@ def test_cards_are_published_less_the_reserve_and_stay_published(rig):
     assert "another agent is running there" in second.log.read_text()
     rig.agent.process.send_signal(signal.SIGTERM)
     assert rig.agent.process.wait(30) == 0
+
+
+def test_a_card_that_no_container_could_start_on_is_not_offered(make_rig):
+    rig = make_rig(cards=3)
+    spec = rig.host.runtime.cdi_folder / "nvidia.yaml"
+    whole = spec.read_text()
+    spec.write_text(whole.replace(rig.uuids[1], "GPU-replaced"))
+    rig.driver.set_mig(rig.uuids[2], True)
+    rig.start_agent()
+    assert health(rig) == [True, False]
+    assert "nvidia-ctk cdi generate" in rig.agent.log.read_text()
+    spec.write_text(whole)
+    eventually(lambda: health(rig) == [True, True])
 
 
 def test_a_fatal_xid_withdraws_the_whole_card_until_it_recovers(make_rig, start_scheduler):
@@ -101,7 +116,7 @@ def test_a_card_that_recovers_comes_back_without_a_restart(rig):
 def test_memory_held_outside_kubernetes_is_shown_and_not_granted(make_rig, start_scheduler):
     rig = make_rig(cards=1)
     start_scheduler(rig.cluster, role=None)
-    with stranger(rig, 0, 6400):
+    with unshimmed(rig, 0, 6400):
         eventually(lambda: rig.driver.used_bytes(rig.uuids[0]) == 6400 * MIB)
         rig.start_agent()
         rig.start_kubelet()
@@ -111,6 +126,15 @@ def test_memory_held_outside_kubernetes_is_shown_and_not_granted(make_rig, start
         rig.cluster.condition("large", "the most free is 8600 MiB")
     assert rig.cluster.grants("large")["main"][0]["memory_mib"] == 10000
     assert (rig.scrape().one(OUTSIDE), rig.cards()[0]["memory_mib"]) == (0, 16000)
+
+
+def test_a_process_that_avoids_the_shim_is_still_measured(rig):
+    rig.cluster.create(rig.granting(pod("sly", gpu=1), main=[(0, 1000, 20)]))
+    assert rig.wait_for_use(sly=0).one(ENFORCED) == 1
+    with unshimmed(rig, 0, 3000, busy=60, cgroup=rig.cgroup("sly")):
+        page = rig.scrape_until(lambda page: (page.one(BUSY) or 0) > 0.3)
+    assert [page.one(name) for name in (USED, UNTRACKED, ENFORCED)] == [3000 * MIB, 3000 * MIB, 0]
+    assert page.one(OUTSIDE, uuid=rig.uuids[0]) == 0
 
 
 def test_what_nvml_cannot_give_is_absent_and_never_zero(rig):
@@ -128,7 +152,7 @@ def test_what_nvml_cannot_give_is_absent_and_never_zero(rig):
         rig.driver.fail(rig.uuids[0], "nvmlDeviceGetProcessUtilization", code)
         page = rig.scrape_until(lambda page: list(page.by("pod", BUSY)) == ["lucky"])
         assert list(page.by("podname", "Device_utilization_desc_of_container")) == ["lucky"]
-        assert page.by("pod", "aliquot_container_gpu_compute_limit_enforced") == {"lucky": 1, "unlucky": 0}
+        assert page.by("pod", ENFORCED) == {"lucky": 1, "unlucky": 0}
         rig.driver.fail(rig.uuids[0], "nvmlDeviceGetProcessUtilization", 0)
         rig.scrape_until(lambda page: page.one(BUSY, pod="unlucky") is not None)
 
@@ -136,7 +160,7 @@ def test_what_nvml_cannot_give_is_absent_and_never_zero(rig):
     rig.driver.fail(rig.uuids[0], "nvmlDeviceGetComputeRunningProcesses_v3", 4)
     page = rig.wait_for_use(unlucky=300, lucky=400)
     assert list(page.by("uuid", OUTSIDE)) == [rig.uuids[1]]
-    assert list(page.by("pod", "aliquot_container_gpu_memory_untracked_bytes")) == ["lucky"]
+    assert list(page.by("pod", UNTRACKED)) == ["lucky"]
     assert health(rig) == [True, True]
 
 
@@ -194,7 +218,6 @@ def test_restarts_and_upgrades_disturb_no_container(rig):
     assert set((rig.state / "lib").iterdir()) == {shim, older}
 
     rig.restart_kubelet()
-    eventually(lambda: all(rig.devices.allocatable().values()))
     rig.cluster.create(rig.granting(pod("later", working(takes=500, gpu=1)), main=[(0, 500, 0)]))
     rig.wait_for_use(chat=3000, later=500)
     assert (rig.pids("chat"), undisturbed(rig, "chat")) == (pids, True)

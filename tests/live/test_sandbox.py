@@ -67,6 +67,10 @@ def test_the_sandbox_as_a_user_meets_it(programs, tmp_path, start_sandbox):
     assert tried.returncode == 0, tried.stderr
     kubectl("wait", "--for=condition=Ready", "pod/chat")
     eventually(lambda: used() == {"chat": 3000 * MIB})
+    for agent in processes_using(f"--state-dir={state}"):  # the sandbox starts them again
+        os.kill(int(agent.parent.name), signal.SIGKILL)
+    eventually(lambda: len(processes_using(f"--state-dir={state}")) == 3 and used() == {"chat": 3000 * MIB})
+    eventually(lambda: "0" not in kubectl("get", "nodes", "-o", r"jsonpath={..allocatable.nvidia\.com/gpu}").split())
 
     kubectl("create", "-f", "-", input=json.dumps(queue("ml", 3)))
     kubectl("wait", "--for=jsonpath={.status.gpu.allocated}=0", "queues/ml")

@@ -191,6 +191,16 @@ def test_ten_pods_admitted_in_shuffled_order_each_get_their_own_card_and_limit(m
         assert rig.limits_in(rig.files(name) / "policy") == {cards[name]: mib}
 
 
+def test_a_pod_whose_grant_would_overfill_a_card_is_evicted(rig, start_scheduler):
+    start_scheduler(rig.cluster, role=None)
+    rig.cluster.create(rig.granting(pod("first", working(takes=100, gpu=1)), main=[(0, 9000, 0)]))
+    rig.wait_for_use(first=100)
+    rig.cluster.create(rig.granting(pod("second", working(takes=100, gpu=1)), main=[(0, 9000, 0)]))
+    eventually(lambda: list(rig.cluster.pods()) == ["first"])
+    eventually(lambda: {reason for reason, _ in rig.cluster.events("second")} == {"GpuRefused", "AgentRefused"})
+    assert rig.driver.peak_bytes(rig.uuids[0]) == 100 * MIB
+
+
 def test_report_only_is_for_the_namespace_to_choose(rig):
     def greedy(name, **rest):
         return rig.granting(pod(name, working(takes=3000, gpu=1), **rest), main=[(0, 1000, 0)])

@@ -53,7 +53,7 @@ class Rig:
         self._kubectl = [programs / "kubectl", "--kubeconfig", cluster.kubeconfig, "--cache-dir", folder / "cache"]
         self._jobs = {}
         self._stack = AsyncExitStack()
-        self.host = self._stack.enter_context(Host(Machine(NODE, A100, memory_mib, cards), folder / NODE))
+        self.host = self._stack.enter_context(Host(Machine(NODE, A100, memory_mib, cards), folder / "the node"))
         self.uuids, self.driver, self.devices = self.host.uuids, self.host.driver, self.host.devices
         self.state = self.host.folder / "agent"
         cluster.create(node_object(NODE, A100))
@@ -70,26 +70,21 @@ class Rig:
 
     def start_agent(self, *flags, kubeconfig=None):
         self.agent = self.host.start_agent(kubeconfig or self.cluster.kubeconfig, *flags)
-        self.wait_for_agent()
-
-    def wait_for_agent(self):
-        def registered():
-            room = self.node()["status"]["capacity"]
-            return all(room.get(resource, "0") != "0" for resource in ("nvidia.com/gpu", "aliquot.io/slot"))
-
-        self.agent.wait_until(lambda: self.get("/readyz") and registered())
+        self.agent.wait_until(lambda: self.get("/readyz") and self._registered() == 2)
+        eventually(self._advertised)
 
     def kill_agent(self):
         self.agent.stop(patience=0)
-        eventually(lambda: not any(self.devices.allocatable().values()))
+        eventually(lambda: not self._registered())
 
     def start_kubelet(self, **options):
         call(self._begin("kubelet", Kubelet(self._api, [self.host], **options).run()))
 
     def restart_kubelet(self):
-        """Containers run on."""
+        """Containers run on. If the agent is running, this waits for it to register again."""
         call(self.devices.stop())
         call(self.devices.start())
+        eventually(lambda: self._registered() == 2 or self.agent.process.poll() is not None)
 
     def kubectl_create(self, *items):
         listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
@@ -139,10 +134,12 @@ class Rig:
     def why_waiting(self, pod):
         return eventually(lambda: self.status(pod)["state"].get("waiting", {}).get("message"))
 
-    def pids(self, pod, name="main"):
+    def cgroup(self, pod, name="main"):
         uid, container_id = self.cluster.pod(pod)["metadata"]["uid"], self.status(pod, name)["containerID"]
-        cgroup = proc_folder.container_cgroup(uid, container_id.rpartition("/")[2])
-        return sorted(proc_folder.members(self.host.runtime.proc_root, cgroup))
+        return proc_folder.container_cgroup(uid, container_id.rpartition("/")[2])
+
+    def pids(self, pod, name="main"):
+        return sorted(proc_folder.members(self.host.runtime.proc_root, self.cgroup(pod, name)))
 
     def files(self, pod, name="main"):
         return self.state / "pods" / self.cluster.pod(pod)["metadata"]["uid"] / name
@@ -159,6 +156,18 @@ class Rig:
         for pod in pods:
             self.cluster.request("DELETE", f"{PODS}/{pod}")
         eventually(lambda: self.cluster.pods().keys().isdisjoint(pods))
+
+    def _registered(self):
+        """How many resources have healthy devices."""
+
+        async def count():
+            return sum(map(bool, self.devices.allocatable().values()))
+
+        return call(count())
+
+    def _advertised(self):
+        room = self.node()["status"]["allocatable"]
+        return all(room.get(resource, "0") != "0" for resource in ("nvidia.com/gpu", "aliquot.io/slot"))
 
     async def _begin(self, name, job):
         self._jobs[name] = asyncio.create_task(job)

@@ -17,7 +17,7 @@ from aliquot.agent.throttle import PERIOD_SECONDS, Throttle
 from aliquot.agent.usage_file import CardUsage, read_launches, read_usage
 from aliquot.model.cards import ALL_CORES, Card, Hold
 
-AVERAGE_SECONDS = 3
+AVERAGE_SECONDS = 2  # of samples that each cover the second before
 
 
 class ShareReading(NamedTuple):

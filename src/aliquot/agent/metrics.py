@@ -82,7 +82,9 @@ def _container_figures(reading: ShareReading) -> Iterator[tuple[str, float | Non
     if 0 < share.cores < ALL_CORES:
         yield "compute_limit_ratio", share.cores / ALL_CORES
         if tenant.files:
-            yield "compute_limit_enforced", usage is not None and reading.busy is not None and not tenant.report_only
+            # Work with no launch counted means that the container does not run under the shim.
+            paced = usage is not None and reading.busy is not None and bool(usage.launches or not reading.busy)
+            yield "compute_limit_enforced", paced and not tenant.report_only
 
 
 def _add_hami_share(page: Page, reading: ShareReading) -> None:

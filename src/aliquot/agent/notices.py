@@ -34,7 +34,7 @@ class Notices:
         self._cards = ""
         self._cards_seen: str | None = None
         self._told: dict[str, set[Cause]] = {}  # by pod UID
-        self._wishes: dict[object, Callable[[], Awaitable[object]]] = {}
+        self._wishes: dict[tuple[str | None, str], Callable[[], Awaitable[object]]] = {}  # by pod UID and subject
         self._wake = asyncio.Event()
 
     def publish(self, cards: Sequence[Card]) -> None:
@@ -70,6 +70,7 @@ class Notices:
 
     def keep_only(self, uids: Collection[str]) -> None:
         self._told = {uid: causes for uid, causes in self._told.items() if uid in uids}
+        self._wishes = {key: write for key, write in self._wishes.items() if key[0] is None or key[0] in uids}
 
     async def run(self) -> None:
         while True:
@@ -82,7 +83,7 @@ class Notices:
                     if error.status not in (404, 409, 422):  # else the object has gone, or has been replaced
                         log.warning("cannot write", extra={"error": str(error)})
                         continue
-                if self._wishes[key] is write:
+                if self._wishes.get(key) is write:
                     del self._wishes[key]
             if self._wishes and not self._wake.is_set():
                 await asyncio.sleep(_RETRY_SECONDS)
@@ -92,13 +93,13 @@ class Notices:
         if self._cards == self._cards_seen:
             self.published.set()
         patch = {"metadata": {"annotations": {native.CARDS: self._cards}}}
-        self._wish(native.CARDS, partial(self._api.request, "PATCH", f"/api/v1/nodes/{self._node}", patch))
+        self._wish((None, native.CARDS), partial(self._api.request, "PATCH", f"/api/v1/nodes/{self._node}", patch))
 
     def _mark(self, pod: NodePod, text: str | None) -> None:
         patch = {"metadata": {"uid": pod.uid, "annotations": {native.REFUSED: text}}}
-        self._wish(pod.uid, partial(self._api.request, "PATCH", _name(pod).path, patch))
+        self._wish((pod.uid, native.REFUSED), partial(self._api.request, "PATCH", _name(pod).path, patch))
 
-    def _wish(self, key: object, write: Callable[[], Awaitable[object]]) -> None:
+    def _wish(self, key: tuple[str | None, str], write: Callable[[], Awaitable[object]]) -> None:
         self._wishes[key] = write
         self._wake.set()
 

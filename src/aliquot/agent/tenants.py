@@ -73,6 +73,9 @@ class Tenants:
 
     def prepare(self, pod: NodePod, container: str, entries: Sequence[Entry], *, starting: bool) -> None:
         """Check the container's grant, and write what lets the runtime create it. Raises NotStarted."""
+        tokens = [e.token for e in entries if e.token and (e.pod_uid, e.container) == (pod.uid, container)]
+        if not tokens:  # the kubelet replays what the former plugin gave it, limits included
+            return
         try:
             admission = self.admitted.get(pod.uid) or self._checked(pod, container, entries)
             uuids = [hold.uuid or "" for hold in admission.of(container)]
@@ -81,12 +84,10 @@ class Tenants:
             for uuid in uuids:
                 if starting and not (uuid in self.cards and self.cards[uuid].healthy):
                     raise NotStarted(Cause.UNHEALTHY_CARD, f"{uuid} is out of service; the agent's log says why")
-            tokens = [e.token for e in entries if e.token and (e.pod_uid, e.container) == (pod.uid, container)]
-            if tokens:  # else the kubelet replays what the former plugin gave it, limits included
-                self._write_files(pod, container, admission, starting=starting and container not in pod.running)
-                mounts = self._store.mounts(admission, self._store.files(pod.uid, container))
-                self._specs.write(pod.uid, container, tokens, uuids, mounts)
-                self._changed()
+            self._write_files(pod, container, admission, starting=starting and container not in pod.running)
+            mounts = self._store.mounts(admission, self._store.files(pod.uid, container))
+            self._specs.write(pod.uid, container, tokens, uuids, mounts)
+            self._changed()
         except (OSError, AliquotError) as error:
             raise NotStarted(Cause.NODE_ERROR, str(error)) from None
 

@@ -40,17 +40,14 @@ class Child:
     ) -> None:
         self.name = name
         self.log = folder / f"{name}.log"
-        with self.log.open("ab") as log:
-            # In a process group of its own, Ctrl-C reaches only the sandbox, which stops things in order.
-            self.process = subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                process_group=0,
-                env=environment,
-                preexec_fn=die_with_parent(),
-            )
+        self._command = command
+        self._environment = environment
+        self.process = self._spawn()
+
+    def revive(self) -> None:
+        """Start it again if it has ended."""
+        if self.process.poll() is not None:
+            self.process = self._spawn()
 
     def check(self) -> None:
         if self.process.poll() is not None:
@@ -75,6 +72,19 @@ class Child:
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()
+
+    def _spawn(self) -> "subprocess.Popen[bytes]":
+        with self.log.open("ab") as log:
+            # In a process group of its own, Ctrl-C reaches only the sandbox, which stops things in order.
+            return subprocess.Popen(
+                self._command,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=self._environment,
+                process_group=0,
+                preexec_fn=die_with_parent(),
+            )
 
     def _pauses(self) -> Iterator[float]:
         """Raises once it has ended, or has had time enough to start."""

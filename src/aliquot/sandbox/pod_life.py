@@ -74,7 +74,7 @@ class PodLife:
         while True:
             try:
                 status = await self._run_once(container, await self._create(container))
-            except (CallFailed, NotCreated) as error:
+            except (CallFailed, NotCreated, OSError) as error:
                 self._set(container, {"waiting": {"reason": "CreateContainerError", "message": str(error)}})
             else:
                 if not status or (self._pod.restart_policy == "Never" and not is_sidecar):

@@ -65,18 +65,21 @@ def run_sandbox(folder: Path | None, announce: Callable[[Ready], None]) -> None:
             write_private(folder / "sandbox.json", json.dumps({"dashboard": None, "metrics": ready.metrics}).encode())
             announce(ready)
 
-        asyncio.run(_serve(target, hosts, servers, plane.children, publish))
+        asyncio.run(_serve(target, hosts, servers, [*plane.children, servers[address]], publish))
 
 
 async def _serve(
-    target: Target, hosts: list[Host], servers: dict[str, Child], others: list[Child], publish: Callable[[], None]
+    target: Target, hosts: list[Host], servers: dict[str, Child], vital: list[Child], publish: Callable[[], None]
 ) -> None:
     """`servers` are by address. Pods are admitted only once all are ready, or those from the last run would fail."""
     stop = on_stop_signal()
 
     async def supervise() -> None:
         while not stop.is_set():
-            for child in (*others, *servers.values()):
+            for host in hosts:
+                if host.advertised.is_set():  # as a DaemonSet would; one that never worked ends the sandbox
+                    servers[host.address].revive()
+            for child in vital:
                 child.check()
             await wait(stop, 0.5)
 

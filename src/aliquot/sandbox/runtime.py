@@ -9,7 +9,7 @@ import re
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -61,14 +61,22 @@ class Runtime:
     async def run(self, name: str, cgroup: str, bundle: Bundle, work: Work) -> int:
         """The exit status. When it ends or is cancelled, so does every process of the container."""
         command = ["-m", "aliquot.sandbox.workload", *map(str, (self.proc_root, cgroup, len(bundle.cards), *work))]
-        with (self.log_folder / f"{name}.log").open("ab") as log:
+        with ExitStack() as files:
+            log = files.enter_context((self.log_folder / f"{name}.log").open("ab"))
+            environment, descriptors = self._environment(bundle), []
+            if preload := bundle.mounts.get(PRELOAD):
+                # By descriptor, since LD_PRELOAD cannot hold a path with a space in it.
+                descriptors = [files.enter_context(bundle.mounts[preload.read_text().strip()].open("rb")).fileno()]
+                policy, usage = bundle.mounts[libraries.CONTAINER_POLICY], bundle.mounts[libraries.CONTAINER_USAGE]
+                environment |= libraries.shim_environment(policy, usage, Path(f"/proc/self/fd/{descriptors[0]}"))
             process = await asyncio.create_subprocess_exec(
                 sys.executable,
                 *command,
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=self._environment(bundle),
+                env=environment,
+                pass_fds=descriptors,
                 process_group=0,
                 preexec_fn=die_with_parent(),
             )
@@ -83,9 +91,7 @@ class Runtime:
 
     def _environment(self, bundle: Bundle) -> dict[str, str]:
         environment = {**os.environ, **bundle.variables, **self._driver.environment(visible=bundle.cards)}
-        if preload := bundle.mounts.get(PRELOAD):
-            inside = libraries.CONTAINER_POLICY, libraries.CONTAINER_USAGE, preload.read_text().strip()
-            environment |= libraries.shim_environment(*(bundle.mounts[path] for path in inside))
+        environment.pop("CUDA_VISIBLE_DEVICES", None)  # the user's own, which is about other cards
         return environment
 
     def _edits(self, names: Sequence[str]) -> list[Any]:
