@@ -32,7 +32,8 @@ struct record {
 
 /* The caller holds `records_mutex`.
  *
- * The driver can give out a key again before its last owner's record is gone, so keys may repeat: the newest is found. */
+ * The driver can give out a key again before its last owner's record is gone, so keys may repeat. The newest is
+ * found. */
 bool prepare_table(void); /* after it has once succeeded, inserting cannot fail */
 void insert_record(struct record *record);
 struct record *find_record(enum kind kind, uint64_t key);

@@ -2,6 +2,7 @@
 
 import random
 import struct
+import sys
 
 import pytest
 
@@ -10,7 +11,7 @@ from aliquot.sandbox.driver import CONTEXT_BYTES
 from aliquot.selftest import routes
 from aliquot.selftest.cuda import OUT, OUT_OF_MEMORY, CudaError, Out
 from aliquot.selftest.routes import STEP, allocation_node, placement
-from tests.support.gpus import LIMIT, MIB, ROOM, UUIDS, error_of, is_refused
+from tests.support.gpus import LIMIT, MIB, ROOM, UUIDS, error_of, is_refused, run
 
 BYTE, FLOAT = 0x01, 0x20
 LAYERED, SPARSE, DEFERRED = 0x01, 0x40, 0x80
@@ -199,6 +200,14 @@ def test_the_exporter_pays(container, worker, new_container):
     importer.call("cuMemMap", importer.call("cuMemAddressReserve", OUT, ROOM, 0, 0, 0), ROOM, 0, handle, 0)
     importer.call("cuMemRelease", handle)
     assert (container.usage().used_bytes, other.usage().used_bytes) == (LIMIT, CONTEXT_BYTES)
+    script = f"""
+from cuda.bindings import driver as cuda
+cuda.cuInit(0); cuda.cuCtxSetCurrent(cuda.cuDevicePrimaryCtxRetain(0)[1])
+handle = cuda.CUipcMemHandle(); handle.reserved = {exported}
+opened, pointer = cuda.cuIpcOpenMemHandle(handle, 1)
+print(int(opened), cuda.cuMemGetInfo()[1], int(cuda.cuIpcCloseMemHandle(pointer)[0]), cuda.cuMemGetInfo()[1])
+"""
+    assert run([sys.executable, "-c", script], new_container().environment).stdout == f"0 {ROOM} 0 {ROOM}\n"
 
 
 def test_a_pool_is_charged_what_it_keeps_until_that_is_needed(container, worker, held):

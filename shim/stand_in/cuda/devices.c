@@ -21,7 +21,9 @@ static uint64_t calls_logged, calls_read;
 
 CUresult begin_call(const char *symbol) { return is_ready ? injected(machine, symbol, -1) : CUDA_NOT_INITIALIZED; }
 
-void log_call(const char *symbol, CUstream stream) { calls[calls_logged++ % LOG_LENGTH] = (struct call){symbol, stream}; }
+void log_call(const char *symbol, CUstream stream) {
+    calls[calls_logged++ % LOG_LENGTH] = (struct call){symbol, stream};
+}
 
 /* For tests: the oldest call that has not been read, of the last few. Null if there is none. */
 EXPORT const char *stand_in_next_call(CUstream *stream) {
