@@ -201,9 +201,10 @@ def test_the_exporter_pays(container, worker, new_container):
     importer.call("cuMemRelease", handle)
     assert (container.usage().used_bytes, other.usage().used_bytes) == (LIMIT, CONTEXT_BYTES)
     script = f"""
+import ctypes
 from cuda.bindings import driver as cuda
 cuda.cuInit(0); cuda.cuCtxSetCurrent(cuda.cuDevicePrimaryCtxRetain(0)[1])
-handle = cuda.CUipcMemHandle(); handle.reserved = {exported}
+handle = cuda.CUipcMemHandle(); ctypes.memmove(handle.getPtr(), {exported}, 64)
 opened, pointer = cuda.cuIpcOpenMemHandle(handle, 1)
 print(int(opened), cuda.cuMemGetInfo()[1], int(cuda.cuIpcCloseMemHandle(pointer)[0]), cuda.cuMemGetInfo()[1])
 """
