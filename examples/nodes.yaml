@@ -59,3 +59,28 @@ metadata: {name: gpu.nvidia.com}
 spec:
   selectors:
   - cel: {expression: "device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == 'gpu'"}
+---
+# A card that is divided into MIG instances.
+apiVersion: v1
+kind: Node
+metadata:
+  name: mig
+  annotations:
+    aliquot.io/cards: >-
+      {"version": 1, "cards": [{"uuid": "GPU-m0", "index": 0, "model": "NVIDIA A30", "memory_mib": 24000, "instances": [
+      {"uuid": "MIG-m1", "profile": "2g.12gb", "memory_mib": 12000},
+      {"uuid": "MIG-m2", "profile": "2g.12gb", "memory_mib": 12000}]}]}
+status:
+  allocatable: {cpu: "16", memory: 64Gi, pods: "110", aliquot.io/slot: "2", nvidia.com/gpu: "2", nvidia.com/mig-2g.12gb: "2"}
+---
+# A Lupine server, whose cards are used over the network.
+apiVersion: v1
+kind: Node
+metadata:
+  name: lupine
+  labels: {hami.io/lupine-server: ""}
+  annotations:
+    aliquot.io/cards: '{"version": 1, "cards": [{"uuid": "GPU-s0", "index": 0, "model": "NVIDIA L4", "memory_mib": 22500}]}'
+status:
+  addresses: [{type: InternalIP, address: 192.0.2.10}]
+  allocatable: {cpu: "16", memory: 64Gi, pods: "110"}

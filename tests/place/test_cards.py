@@ -165,7 +165,7 @@ def test_containers_that_do_not_fit_together_are_told_what_is_short():
         (
             [hami_node("a", mode="mig")],
             {"mem": 1},
-            "GpuMode: needs 1 card in mps or sliced mode; the best node, a, has 0",
+            "GpuMode: needs 1 card not divided by MIG, or as many instances made in advance; the best node, a, has 0",
         ),
         (
             [node("a", 16000, room={"aliquot.io/slot": 1}), granted("x", "a-0", 1)],

@@ -117,8 +117,6 @@ def test_gated_and_terminating_pods_wait():
         (pod("p", container() | {"ports": [{"containerPort": 80}]}, spec={"hostNetwork": True}), "host port 80"),
         (pod("p", spec={"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "c"}}]}), "volume data"),
         (pod("p", spec={"volumes": [{"name": "data", "ephemeral": {}}]}), "ephemeral"),
-        (pod("p", **{"nvidia.com/remote-gpu": 1}), "remote-gpu"),
-        (pod("p", mem=1, annotations={"nvidia.com/vgpu-mode": "mig"}), "MIG"),
     ],
 )
 def test_a_rule_that_is_not_evaluated_is_never_ignored(asking, named):

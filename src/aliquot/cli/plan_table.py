@@ -15,7 +15,7 @@ from aliquot.cluster.wording import describe_eviction, describe_given
 from aliquot.engine.ledger import Account
 from aliquot.model.cards import Card, Load, Mode
 from aliquot.model.nodes import Node
-from aliquot.model.pods import Placement, State, natural
+from aliquot.model.pods import Placement, Pod, State, natural
 
 _BAR = 24
 _COLOURS = ("cyan", "magenta", "green", "yellow", "blue")
@@ -36,7 +36,9 @@ def print_plan(plan: Plan) -> None:
 def _lines(plan: Plan) -> Iterator[Text]:
     new = {placement.pod.uid for placement in plan.placements}
     evicted = {eviction.pod.uid for eviction in plan.evictions}
-    nodes = [(a.node, _holders(a, new, evicted)) for a in plan.ledger.accounts() if a.node and a.node.cards]
+    everyone = (pod for account in plan.ledger.accounts() for pod in account.pods.values())
+    clients = {pod.server.name: pod for pod in everyone if pod.server and _stays(pod, evicted)}
+    nodes = [(a.node, _holders(a, new, evicted, clients)) for a in plan.ledger.accounts() if a.node and a.node.cards]
     if nodes:
         yield Text.assemble(("CARDS", "bold"), ("  memory and compute promised; + is placed by this plan", "dim"))
         for node, holders in nodes:
@@ -53,7 +55,8 @@ def _lines(plan: Plan) -> Iterator[Text]:
         yield from _table(("PLACED", "NODE", "CARDS"), [(p.pod.key, p.node, _given(plan, p)) for p in plan.placements])
     if plan.pending:
         yield from _table(("WAITING", "REASON", "WHY"), [(w.pod.key, w.reason, w.message) for w in plan.pending])
-    cards = [on_card for _, holders in nodes for on_card in holders]
+    shown = (pair for node, holders in nodes for pair in zip(node.cards, holders, strict=True))
+    cards = [on_card for card, on_card in shown if card.mode is not Mode.DIVIDED]
     summary = f"{plural(len(plan.placements), 'pod')} placed, {len(plan.pending)} waiting"
     summary += f", {len(plan.evictions)} evicted" if plan.evictions else ""
     yield Text(f"{summary}; {sum(map(bool, cards))} of {plural(len(cards), 'card')} in use", "bold")
@@ -64,13 +67,13 @@ class _Holder(NamedTuple):
     load: Load
 
 
-def _holders(account: Account, new: set[str], evicted: set[str]) -> list[list[_Holder]]:
+def _holders(account: Account, new: set[str], evicted: set[str], clients: dict[str, Pod]) -> list[list[_Holder]]:
     """By card, once the plan is carried out. A claim is drawn once, with all its pods."""
     holders: list[list[_Holder]] = [[] for _ in account.cards]
     sharers: dict[tuple[str, int, int], tuple[list[str], Load]] = {}
     for pod in sorted(account.pods.values(), key=lambda pod: (pod.uid in new, natural(pod.key))):
-        if pod.uid not in evicted and pod.state is not State.RESERVED:
-            name = ("+" if pod.uid in new else "") + printable(pod.key) + " (moved)" * pod.placeholder
+        if _stays(pod, evicted):
+            name = _name(pod, new)
             for position, load in account.loads[pod.uid].items():
                 holders[position].append(_Holder(name, load))
             for number, (claim, position, load) in enumerate(account.claim_loads(pod)):
@@ -80,15 +83,28 @@ def _holders(account: Account, new: set[str], evicted: set[str]) -> list[list[_H
     for on_card, load in zip(holders, account.soon()[1], strict=True):
         if load.slots and not on_card and account.is_claimable:
             on_card.append(_Holder("a claim with no pod here", load))
+    if client := clients.get(account.node.name if account.node else ""):
+        for on_card, card in zip(holders, account.cards, strict=True):
+            on_card += [_Holder(_name(client, new), Load(card.memory_mib, card.cores))] * card.healthy
     return holders
+
+
+def _stays(pod: Pod, evicted: set[str]) -> bool:
+    return pod.uid not in evicted and pod.state is not State.RESERVED
+
+
+def _name(pod: Pod, new: set[str]) -> str:
+    return ("+" if pod.uid in new else "") + printable(pod.key) + " (moved)" * pod.placeholder
 
 
 def _node(node: Node, holders: list[list[_Holder]]) -> Iterator[Text]:
     models = ", ".join(dict.fromkeys(card.model or "unknown model" for card in node.cards))
-    states = ["not ready"] * (not node.ready) + ["cordoned"] * node.cordoned + [str(taint) for taint in node.taints]
+    states = [f"server at {node.endpoint}"] * bool(node.endpoint)
+    states += ["not ready"] * (not node.ready) + ["cordoned"] * node.cordoned + [str(taint) for taint in node.taints]
     yield Text.assemble((printable(node.name), "bold"), "  ", (printable("  ".join([models, *states])), "dim"))
     for card, on_card in zip(node.cards, holders, strict=True):
-        yield _card(card, on_card)
+        if card.mode is not Mode.DIVIDED or on_card or not any(each.profile for each in node.cards):
+            yield _card(card, on_card)
 
 
 def _amount(cards: float | None) -> str:
@@ -109,12 +125,13 @@ def _card(card: Card, holders: list[_Holder]) -> Text:
     flags = {
         "unhealthy": not card.healthy,
         "cordoned": card.cordoned,
-        "MIG": card.mode is Mode.MIG,
+        "MIG": card.mode is Mode.DIVIDED,
         "overfilled": overfilled,
     }
     amounts = f" {used.memory_mib:>6}/{card.memory_mib or '?':<6} MiB {used.cores:>3}%"
     warnings = "".join(f"  {flag}" for flag, raised in flags.items() if raised)
-    return Text.assemble(f"{card.index:>3} ", bar, amounts, (warnings, "red"), legend)
+    label = f"  {printable(card.profile)}" if card.profile else ""
+    return Text.assemble(f"{card.index:>3} ", bar, amounts, (label, "dim"), (warnings, "red"), legend)
 
 
 def _given(plan: Plan, placement: Placement) -> str:

@@ -42,8 +42,8 @@ def _wanted(alternative: Alternative) -> str:
 
 
 def _together(pod: Pod, refusal: Refusal) -> str:
-    names = ", ".join(map(_name, pod.claims))
-    text = f"each request of its {'claims' if len(pod.claims) > 1 else 'claim'} {names} can be met alone"
+    names = ", ".join(map(_name, pod.resource_claims))
+    text = f"each request of its {'claims' if len(pod.resource_claims) > 1 else 'claim'} {names} can be met alone"
     text += f" on {refusal.node}" if refusal.node else ""
     if refusal.reason is Reason.SEARCH_LIMIT:
         return f"{text}, but the search for devices that meet them all reached its limit"

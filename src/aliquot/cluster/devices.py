@@ -1,10 +1,10 @@
-"""Takes in nodes and what DRA drivers publish, and gives the engine each node with all its cards."""
+"""Takes in nodes and what DRA drivers publish, and gives the engine each node with all its cards, and each server."""
 
 from msgspec import structs
 
 from aliquot.engine.engine import Engine
 from aliquot.manifests import claim_objects as wire
-from aliquot.manifests import kinds, nvidia, objects
+from aliquot.manifests import kinds, lupine, nvidia, objects
 from aliquot.manifests.dra import extended, gpus
 from aliquot.manifests.dra.claims import ClassTerms, is_extended, owning_pod, read_class, read_fact
 from aliquot.manifests.dra.node_cards import whole_cards, with_published_cards
@@ -16,6 +16,7 @@ from aliquot.manifests.values import Malformed, seconds
 from aliquot.model.devices import Device, Pool, PoolId
 from aliquot.model.nodes import Node, Service
 from aliquot.model.pods import Placement
+from aliquot.model.servers import Server
 
 
 class Devices:
@@ -23,6 +24,7 @@ class Devices:
         self.classes: dict[str, wire.DeviceClass] = {}
         self.claims: dict[str, wire.ResourceClaim] = {}  # by namespace/name
         self.stand_ins: dict[str, str] = {}  # the claim made for a pod's extended resource, by the pod's UID
+        self.servers: dict[str, Server] = {}
         self._engine = engine
         self._inventory = engine.stock.inventory
         self._gpu_drivers = engine.options.gpu_drivers
@@ -38,10 +40,14 @@ class Devices:
 
     def set_node(self, node: Node) -> None:
         self._nodes[node.name] = node
-        self._engine.set_node(self._completed(node))
+        node = self._completed(node)
+        is_server = lupine.SERVER_LABEL in node.labels
+        self._set_server(node.name, lupine.server_of(node) if is_server else None)
+        self._engine.set_node(lupine.without_local_cards(node) if is_server else node)
 
     def remove_node(self, name: str) -> None:
         self._nodes.pop(name, None)
+        self._set_server(name, None)
         self._engine.remove_node(name)
 
     def set_object(self, source: objects.Object, problem: str | None) -> None:
@@ -82,11 +88,12 @@ class Devices:
             self._classes_changed, self._extended_class = False, self._declaring_class()
             places.update(self._inventory.places)
             self._unsent.update(self._slices if self._rules else ())
-        unsent, self._unsent = self._unsent, set()
-        if unsent:
+        while self._unsent or places:  # a second round is for servers whose cards a driver publishes
+            unsent, self._unsent = self._unsent, set()
             places |= self._engine.set_pools({pool_id: self._pool(pool_id) for pool_id in sorted(unsent)})
-        for name in sorted(self._nodes.keys() & places) if places else ():
-            self.set_node(self._nodes[name])
+            while places:
+                if node := self._nodes.get(places.pop() or ""):
+                    self.set_node(node)
 
     def stand_in(self, placement: Placement) -> extended.StandIn | None:
         """The claim that must carry the placement's cards, if its node has no plugin to give them."""
@@ -94,6 +101,12 @@ class Devices:
         if node is None or node.service is not Service.BY_CLAIM or self._extended_class is None:
             return None
         return extended.stand_in(placement, node, self._extended_class, self._on_request(node.name) or {})
+
+    def _set_server(self, name: str, server: Server | None) -> None:
+        if self.servers.pop(name, None) != server:
+            self._unsent.add(lupine.pool_id(name))
+        if server is not None:
+            self.servers[name] = server
 
     def _set_claim(self, key: str, claim: wire.ResourceClaim | None) -> None:
         before = self.claims.pop(key, None)
@@ -119,6 +132,8 @@ class Devices:
             self._rules[name] = rule
 
     def _pool(self, pool_id: PoolId) -> Pool | None:
+        if pool_id[0] == lupine.DRIVER and pool_id[1] in self.servers:
+            return lupine.as_pool(self.servers[pool_id[1]])
         if pool_id not in self._slices:
             return None
         pool = read_pool(pool_id, self._slices[pool_id].values())

@@ -69,11 +69,13 @@ def _load_context(state: ClusterState, inputs: Inputs, wanted: list[kinds.Kind],
 def _guess_allocations(engine: Engine, inputs: Inputs, pods: list[Pod]) -> None:
     """A bound pod has devices, even where the input does not say which."""
     for pod in sorted((pod for pod in pods if pod.claims and pod.node), key=lambda pod: pod.key):
-        if not all(map(engine.stock.allocation, pod.claims)):
+        if pod.remote_askers and not pod.server:
+            inputs.warn(f"not counted: the remote server of the running pod {pod.key}, which has no record of one")
+        if not all(map(engine.stock.allocation, pod.resource_claims)):
             for key, allocation in engine.likely_allocations(pod.uid).items():
-                if allocation.results:
+                if allocation.results and key in pod.resource_claims:
                     engine.set_claim(key, Claim(allocation, frozenset({pod.uid})))
-        for key in (key for key in pod.claims if engine.stock.allocation(key) is None):
+        for key in (key for key in pod.resource_claims if engine.stock.allocation(key) is None):
             inputs.warn(f"not counted: the claim {key} of the running pod {pod.key}, whose devices are not known")
 
 
@@ -97,7 +99,7 @@ def _load_pods(state: ClusterState, inputs: Inputs, now: datetime) -> list[Pod]:
             unknown_classes |= {spec.priority_class_name} if spec.priority is None else set()
         problems = [problem] if problem else []
         pod = read_pod(source_pod, problems, as_if_installed=True)
-        ours = not spec.node_name or spec.scheduler_name in _OUR_NAMES or bool(pod.askers)
+        ours = not spec.node_name or spec.scheduler_name in _OUR_NAMES or bool(pod.askers or pod.claims)
         pods.append(state.assign(pod, Hints.of(source_pod, ours=ours))[0])
         state.offer(pods[-1])
         if pod.node:

@@ -48,8 +48,8 @@ class Plan:
                     "pod": placement.pod.key,
                     "node": placement.node,
                     "containers": native.grants_as_json(placement.grants),
-                    "claims": {key: _as_json(allocation) for key, allocation in placement.pod.allocations.items()},
-                    "remote_server": None,
+                    "claims": {key: _as_json(allocation) for key, allocation in placement.claims.items()},
+                    "remote_server": placement.pod.server.name if placement.pod.server else None,
                     "annotations": binding_annotations(placement),
                     "after": self.after.get(placement.pod.uid, []),
                 }

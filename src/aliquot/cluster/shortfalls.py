@@ -3,7 +3,7 @@
 from aliquot.cluster.device_shortfalls import describe_device_shortfall
 from aliquot.cluster.units import plural, quantity
 from aliquot.model.cards import MILLION, WHOLE_CARD, WHOLE_PORTION, Ask
-from aliquot.model.filters import Operator, Requirement
+from aliquot.model.filters import CardFilter, Operator, Requirement
 from aliquot.model.nodes import CPU, MEMORY
 from aliquot.model.pods import Pod
 from aliquot.model.refusals import Reason, Refusal
@@ -20,6 +20,8 @@ _RULED_OUT = {
     Reason.GPU_MODEL: "with other models",
     Reason.GPU_UUID: "with other card UUIDs",
     Reason.GPU_ONLY_BY_CLAIM: "whose cards only a claim can have",
+    Reason.GPU_ONLY_REMOTE: "whose cards are only for remote pods",
+    Reason.GPU_PROFILE: "without such MIG instances",
     Reason.GPU_MODE: "with cards in another mode",
     Reason.GPU_UNHEALTHY: "with unhealthy cards",
     Reason.GPU_CORDONED: "with cordoned cards",
@@ -119,6 +121,16 @@ def _kind_of_card(pod: Pod, ask: Ask, refusal: Refusal) -> str | None:
             return f"{some} with {_choice('UUID', sorted(wish.use_uuids), sorted(wish.avoid_uuids))}; {best}"
         case Reason.GPU_ONLY_BY_CLAIM:
             return f"{some}; {refusal.node} {refusal.subject or 'has its other cards only through a DRA driver'}"
+        case Reason.GPU_ONLY_REMOTE:
+            return f"{some} on its own node; {refusal.node} is a Lupine server, whose cards are only for remote pods"
+        case Reason.GPU_PROFILE if not ask.share.profile:
+            return f"{some}, or MIG instances as large as the part of a card that it asks for; {best}"
+        case Reason.GPU_PROFILE:
+            return f"{plural(ask.count, 'MIG instance')} of the profile {ask.share.profile}; {best}"
+        case Reason.GPU_MEMORY | Reason.GPU_SLOTS if ask.share.profile:
+            return f"{plural(ask.count, 'free MIG instance')} of the profile {ask.share.profile}; {best}"
+        case Reason.GPU_MODE if wish.modes == CardFilter().modes:
+            return f"{some} not divided by MIG, or as many instances made in advance; {best}"
         case Reason.GPU_MODE:
             return f"{some} in {' or '.join(sorted(wish.modes))} mode; {best}"
         case Reason.GPU_UNHEALTHY:

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from aliquot.cluster.devices import Devices
 from aliquot.engine.engine import Engine
-from aliquot.manifests import kinds, objects, queues, team_objects
+from aliquot.manifests import kinds, lupine, objects, queues, team_objects
 from aliquot.manifests.catalog import Catalog
 from aliquot.manifests.kinds import Kind, Ref
 from aliquot.manifests.membership import Hints, assign
@@ -64,6 +64,10 @@ class ClusterState:
 
     def assign(self, pod: Pod, hints: Hints) -> tuple[Pod, Kind | None]:
         """The pod with its job, and the kind of an object that it names but that has not been seen."""
+        if pod.remote_askers and pod.node and not pod.server and (endpoint := hints.annotations.get(lupine.ENDPOINT)):
+            pod = lupine.holding(
+                pod, [each.name for each in self.devices.servers.values() if each.endpoint == endpoint]
+            )
         self._pods[pod.uid] = pod, hints
         return assign(pod, hints, self._catalog)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from itertools import groupby
 
+from aliquot.cluster.server_shortfalls import describe_server_shortfall
 from aliquot.cluster.shortfalls import describe_shortfall
 from aliquot.cluster.units import cards, plural, quantity
 from aliquot.model.decisions import Action, Eviction
@@ -27,7 +28,7 @@ _SHIELDED = (
 def describe(pod: Pod, refusal: Refusal) -> str:
     if text := _about_pod(refusal) or _about_queue(refusal) or _about_gang(pod, refusal):
         return text
-    text = describe_shortfall(pod, refusal)
+    text = describe_server_shortfall(pod, refusal) or describe_shortfall(pod, refusal)
     if refusal.scope:
         text += f"; {refusal.scope} holds {cards(refusal.held)} of its fair share of {cards(refusal.bound)}"
         text += _noun(refusal.bound) + (refusal.shielded * _SHIELDED or ", and cannot reclaim beyond that")
@@ -40,17 +41,19 @@ def describe_placement(placement: Placement) -> str:
 
 def describe_given(placement: Placement) -> Iterator[str]:
     yield from describe_grants(placement.grants)
-    for key, allocation in placement.pod.allocations.items():
+    for key, allocation in placement.claims.items():
         devices = ", ".join(result.device.name for result in allocation.results)
         yield f"claim {key.partition('/')[2]} gets {devices or 'no device'}"
+    if server := placement.pod.server:
+        yield f"gets the server {server.name}, with {plural(len(server.cards), 'card')}, at {server.endpoint}"
 
 
 def describe_grants(grants: Grants) -> Iterator[str]:
     for container, given in grants.items():
-        for (memory_mib, cores), alike in groupby(given, lambda grant: (grant.memory_mib, grant.cores)):
+        for (memory_mib, cores, profile), alike in groupby(given, lambda g: (g.memory_mib, g.cores, g.profile)):
             cards = [grant.uuid or ("a card" if grant.index is None else f"card {grant.index}") for grant in alike]
             amount = (f"{memory_mib} MiB" if memory_mib else "all memory") + (f" and {cores}%" if cores else "")
-            yield f"{container} gets {amount} of {', '.join(cards)}"
+            yield f"{container} gets {amount} of {', '.join(cards)}" + f" (MIG {profile})" * bool(profile)
 
 
 def describe_eviction(eviction: Eviction) -> str:

@@ -8,10 +8,11 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from aliquot.engine.arrange import OutOfSteps
+from aliquot.engine.charges import on_model
 from aliquot.engine.usage import Usage, Use
 from aliquot.model.claims import MOST_DEVICES_PER_CLAIM, Allocation, Alternative, ClaimSpec, Constraint, Result
 from aliquot.model.devices import Attribute, Device
-from aliquot.model.filters import NodeTerm, names_model, only_node
+from aliquot.model.filters import NodeTerm, only_node
 
 
 class Choice(NamedTuple):
@@ -132,12 +133,12 @@ class Allocator:
             for each in (each for choice in choices for each in choice.uses):
                 traits = *(each.id in ids for ids in accepted), *(_value(c, each) for c in constraints)
                 is_plain = each.consumed is None and not each.counters and not any_admin
-                self._likeness[each.id] = (each.cost, each.model, traits) if is_plain else each.id
+                self._likeness[each.id] = (each.costs, traits) if is_plain else each.id
         return self._likeness[use.id]
 
 
 def _cost_on(model: str, use: Use) -> int:
-    return use.cost if not model or names_model(model, use.model) else 0
+    return on_model(use.costs, model) if model else use.cost
 
 
 def _value(constraint: Constraint, use: Use) -> Attribute | None:
@@ -151,7 +152,10 @@ def _holds(constraint: Constraint, picks: list[_Pick], use: Use) -> bool:
 
 
 def _allocation(picks: list[_Pick], node: str) -> Allocation:
-    results = tuple(Result(each.name, use.id, bool(use.card), each.admin, use.consumed) for each, use in picks)
+    results = tuple(
+        Result(each.name, use.id, bool(use.card), each.admin, use.consumed, use.device.server if use.device else None)
+        for each, use in picks
+    )
     return Allocation(results, reach_of([use.device for _, use in picks if use.device], node))
 
 

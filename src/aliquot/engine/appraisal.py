@@ -7,6 +7,7 @@ from msgspec import structs
 from aliquot.engine.inventory import Inventory
 from aliquot.engine.usage import Use
 from aliquot.model.claims import MOST_DEVICES_PER_CLAIM, Alternative, ClaimSpec, DeviceFilter, Request
+from aliquot.model.servers import ServerWish
 
 Costs = tuple[tuple[str, int], ...]  # millionths of a card, by model
 _MOST_SPECS = 4096
@@ -24,7 +25,7 @@ class _Sort(NamedTuple):
 
     card_mib: int
     cost: int
-    model: str
+    costs: Costs
     shareable: bool
 
 
@@ -46,9 +47,9 @@ class Appraiser:
         for request in spec.requests:
             ways = [sorted(self._ways(alternative)) for alternative in request]
             first = next((each[0] for each in ways if each), None)
-            usual += [(sort.model, sort.cost) for sort in (self._hopeless(request) if first is None else first)]
+            usual += [cost for sort in (self._hopeless(request) if first is None else first) for cost in sort.costs]
             totals = [sum(sort.cost for sort in way) for each in ways for way in each]
-            models = {sort.model for each in ways for way in each for sort in way}
+            models = {model for each in ways for way in each for sort in way for model, _ in sort.costs}
             least.append((models.pop() if len(models) == 1 else "", min(totals, default=0)))
             most += max(totals, default=0)
         errors = {
@@ -74,7 +75,8 @@ class Appraiser:
     def _hopeless(self, request: Request) -> tuple[_Sort, ...]:
         """A request that cannot be met is still demand, as a pod that asks for too many cards is."""
         alternative = request[0]
-        any_of_class = structs.replace(alternative.devices, selectors=(), capacity=())
+        any_server = ServerWish(()) if alternative.devices.server else None
+        any_of_class = structs.replace(alternative.devices, selectors=(), capacity=(), server=any_server)
         assortments = self._assortments(alternative.devices) or self._assortments(any_of_class)
         if alternative.admin or not assortments:
             return ()
@@ -89,4 +91,4 @@ class Appraiser:
 
 def _sort(use: Use) -> _Sort:
     card_mib = use.device.gpu.card_mib if use.device and use.device.gpu else 0
-    return _Sort(card_mib, use.cost, use.model, use.consumed is not None)
+    return _Sort(card_mib, use.cost, use.costs, use.consumed is not None)

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from aliquot.engine.fit import suits
 from aliquot.engine.holdings import Loads
-from aliquot.model.cards import MILLION, Card, CardKind, Load, peak
+from aliquot.model.cards import MILLION, Card, CardKind, Load, Mode, Share, nominal_share, peak
 from aliquot.model.filters import names_model
 from aliquot.model.nodes import CPU, MEMORY
 from aliquot.model.pods import Pod, Shape, State
@@ -29,7 +30,9 @@ class Charge(NamedTuple):
 
 
 def card_cost(card: Card | CardKind, load: Load) -> int:
-    """The larger of the shares of memory and of compute, in millionths."""
+    """The larger of the shares of memory and of compute, in millionths. A MIG instance costs all of its share."""
+    if card.share < MILLION or card.profile:
+        return card.share
     memory = load.memory_mib * MILLION // card.memory_mib if card.memory_mib else MILLION
     return min(max(memory, load.cores * MILLION // max(card.cores, 1)), MILLION)
 
@@ -44,24 +47,39 @@ def charge_for(pod: Pod, cards: Sequence[Card], loads: Loads) -> Charge:
     return _charge(pod, models, mib, cores)
 
 
-def price_on(pod: Pod, kind: CardKind | None) -> Charge:
-    """For what the pod asks, if all its cards were of one kind. With no kind, each card counts as whole."""
+def price_on(pod: Pod, kind: CardKind | None, others: Iterable[CardKind] = ()) -> Charge:
+    """For what the pod asks, if all its cards were of one kind. With no kind, each card counts as whole.
+
+    An ask for another MIG profile is priced on the smallest of `others` that has it.
+    """
     asks = pod.shape.asks
-    if kind is None or not asks:
-        return _charge(pod, (("", MILLION * peak((ask.span, ask.count) for ask in asks)),), 0, 0)
-    loads = [(ask, Load(ask.share.memory_on(kind.memory_mib), ask.share.cores, 1)) for ask in asks]
-    return _charge(
-        pod,
-        ((kind.model, peak((ask.span, ask.count * card_cost(kind, load)) for ask, load in loads)),),
-        peak((ask.span, ask.count * load.memory_mib) for ask, load in loads),
-        peak((ask.span, ask.count * load.cores) for ask, load in loads),
-    )
+    if not asks:
+        return _charge(pod, (("", 0),), 0, 0)
+    prices = [(ask, _price_of_one(ask.share, kind, others)) for ask in asks]
+    cost, mib, cores = (peak((ask.span, ask.count * price[at]) for ask, price in prices) for at in range(3))
+    return _charge(pod, ((kind.model if kind else "", cost),), mib, cores)
+
+
+def _price_of_one(share: Share, kind: CardKind | None, others: Iterable[CardKind]) -> tuple[int, int, int]:
+    if share.profile and (kind is None or kind.profile != share.profile):
+        kind = min((other for other in others if other.profile == share.profile), default=None)
+    if kind is None:
+        return nominal_share(share.profile), 0, 0
+    load = Load(kind.memory_mib, 0, 1) if kind.profile else Load(share.memory_on(kind.memory_mib), share.cores, 1)
+    return card_cost(kind, load), load.memory_mib, load.cores
 
 
 def kinds_for(shape: Shape, kinds: Iterable[CardKind]) -> list[CardKind]:
     """The kinds of card that could take the shape, smallest first."""
-    most = max((ask.share.memory_mib for ask in shape.asks), default=0)
-    return sorted(kind for kind in kinds if kind.memory_mib >= most and shape.cards.models.allows(kind.model))
+    shares = [ask.share for ask in shape.asks if not ask.share.profile] or [ask.share for ask in shape.asks[:1]]
+    wish = shape.cards
+    return sorted(
+        kind
+        for kind in kinds
+        if all(suits(share, kind) for share in shares)
+        and wish.models.allows(kind.model)
+        and (Mode.MIG in wish.modes if kind.profile else wish.modes != {Mode.MIG})
+    )
 
 
 def _charge(pod: Pod, models: tuple[tuple[str, int], ...], mib: int, cores: int) -> Charge:

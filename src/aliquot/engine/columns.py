@@ -4,6 +4,7 @@ Every write stamps its row with a clock, so that whatever is derived from the co
 for the changed rows alone.
 """
 
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -31,12 +32,18 @@ class Cards(NamedTuple):
     free_slots: Ints
     numa: Ints
     kind: Ints  # index into Columns.kinds; 0 for a card that takes no pod
+    profile: Ints  # `profile_code` of a MIG instance; 0 for any other card
+    share: Ints  # of a physical card
 
     def free_share(self) -> Ints:
         """Millionths of each card that can still be given: the lesser of its memory and its compute."""
         used = np.maximum(used_share(self.size_mib, self.free_mib), used_share(self.size_cores, self.free_cores))
         share: Ints = np.maximum(MILLION - used, 0) * ((self.free_slots > 0) & (self.kind > 0))
         return share
+
+
+def profile_code(profile: str) -> int:
+    return zlib.crc32(profile.encode(errors="replace")) + bool(profile)
 
 
 def used_share(size: Ints, free: Ints) -> Ints:
@@ -51,6 +58,7 @@ class Columns:
         self._touched: set[int] = set()
         self.clock = 0
         self.layout = 0  # changes when the arrays are resized, which voids everything derived from them
+        self.has_instances = False  # or has had
         self.nodes: list[Node | None] = []
         self.kinds: dict[CardKind | None, int] = {None: 0}
         self.changed_at: Ints = np.zeros(0, np.int64)
@@ -119,7 +127,9 @@ class Columns:
         self.service[row] = node.service
         for position, card in enumerate(node.cards):
             kind = self.kinds.setdefault(card.kind, len(self.kinds))
-            self._cards[:, row, position] = (card.memory_mib, card.cores, card.slots, 0, 0, 0, card.numa, kind)
+            traits = card.numa, kind, profile_code(card.profile), card.share
+            self._cards[:, row, position] = (card.memory_mib, card.cores, card.slots, 0, 0, 0, *traits)
+            self.has_instances |= bool(card.profile)
         for resource in node.allocatable.keys() - self._free.keys():
             self._free[resource] = np.zeros(self.height, np.int64)
 

@@ -30,8 +30,9 @@ CARD_RULES: dict[Reason, Callable[[CardFilter, Card], bool]] = {
     Reason.GPU_MODEL: lambda wish, card: (
         wish.models.allows(card.model) and (wish.kinds is None or card.kind in wish.kinds)
     ),
-    Reason.GPU_UUID: lambda wish, card: wish.allows_uuid(card.uuid),
+    Reason.GPU_UUID: lambda wish, card: wish.allows_uuid(card),
     Reason.GPU_ONLY_BY_CLAIM: lambda _, card: card.mode is not Mode.CLAIMED,
+    Reason.GPU_ONLY_REMOTE: lambda _, card: card.mode is not Mode.REMOTE,
     Reason.GPU_MODE: lambda wish, card: card.mode in wish.modes,
     Reason.GPU_UNHEALTHY: lambda _, card: card.healthy,
     Reason.GPU_CORDONED: lambda _, card: not card.cordoned,
@@ -86,8 +87,8 @@ def _service_needed(shape: Shape) -> Service:
     if not shape.asks:
         return Service.NONE
     picks_cards = shape.cards.names_cards or (shape.same_numa and shape.most_cards > 1)
-    if picks_cards or any(ask.share != WHOLE_CARD for ask in shape.asks):
+    if picks_cards or any(ask.share != WHOLE_CARD and not ask.share.profile for ask in shape.asks):
         return Service.SLICES
     # A claim gives each container cards of its own, so an init container could not reuse the pod's.
     reuses_cards = len(shape.asks) > 1 and any(ask.span.transient for ask in shape.asks)
-    return Service.WHOLE_CARDS if reuses_cards else Service.BY_CLAIM
+    return Service.WHOLE_CARDS if reuses_cards or any(ask.share.profile for ask in shape.asks) else Service.BY_CLAIM

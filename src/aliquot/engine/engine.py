@@ -266,5 +266,5 @@ class Engine:
 
 def _bearing(pod: Pod) -> object:
     """What about a placed pod can matter to others."""
-    held = pod.node, pod.state, pod.holds, pod.claims, pod.shape
+    held = pod.node, pod.state, pod.holds, pod.claims, pod.server and pod.server.name, pod.shape
     return *held, pod.repulsions, pod.job, pod.priority, pod.evictable, pod.labels

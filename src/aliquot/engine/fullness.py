@@ -32,6 +32,8 @@ def node_fullness(columns: Columns, shape: Shape, rows: Ints) -> Ints:
 def card_order(cards: Cards, fits: Mask, keys: Sequence[CardKey], weights: FullnessWeights) -> Ints:
     """For each row, card positions: those that fit first, then by `keys`, then the one with least free."""
     ranks: list[Ints | Mask] = [~fits]
+    if cards.profile.any():  # a MIG instance is given whole, so the smallest that fits comes first
+        ranks.append((cards.profile > 0) * (cards.size_mib + 1))
     for key in keys:
         if key is CardKey.NUMA:
             ranks.append(cards.numa)

@@ -29,6 +29,11 @@ class _Bundle:
             total = total.plus(peak_load(card, shares))
         return total
 
+    def suits(self, card: Card) -> bool:
+        """Only an ask for that profile, or for an amount of memory, can be on a MIG instance that is not named."""
+        shares = [share for each in self.shares.values() for _, share in each]
+        return all(share.profile == card.profile or not (share.portion or share.profile) for share in shares)
+
     def is_apart_from(self, other: "_Bundle") -> bool:
         return (self.labelled and other.labelled) or not self.shares.keys().isdisjoint(other.shares)
 
@@ -129,8 +134,9 @@ class _Guess:
                 break
         while self._chosen:
             self._pop()
-        for _ in self._bundles:
-            emptiest = min(range(len(self._cards)), key=lambda at: (-self._room(at), self._used[at].slots))
+        for bundle in self._bundles:
+            suitable = [at for at, card in enumerate(self._cards) if bundle.suits(card)] or range(len(self._cards))
+            emptiest = min(suitable, key=lambda at: (-self._room(at), self._used[at].slots))
             self._push(next(iter(self._fitting()), emptiest))
         return self._chosen
 
@@ -141,13 +147,15 @@ class _Guess:
         beside = {at for at, other in placed if bundle.is_apart_from(other)}
         sorts: dict[object, int] = {}
         for at, card in enumerate(self._cards):
-            if self._used[at].plus(bundle.load_on(card)).fits(card):
-                sorts.setdefault((card.memory_mib, card.healthy, card.mode, self._used[at], at in beside), at)
+            if self._used[at].plus(bundle.load_on(card)).fits(card) and bundle.suits(card):
+                sorts.setdefault(
+                    (card.memory_mib, card.healthy, card.mode, card.profile, self._used[at], at in beside), at
+                )
         # Bundles stay apart where they can. Assuming a healthy card errs on the side of less room.
         return sorted(sorts.values(), key=lambda at: (at in beside, *self._unlikeliness(at)))
 
     def _unlikeliness(self, at: int) -> tuple[bool, bool, int]:
-        return self._cards[at].mode is Mode.CLAIMED, not self._cards[at].healthy, self._room(at)
+        return self._cards[at].mode in (Mode.CLAIMED, Mode.DIVIDED), not self._cards[at].healthy, self._room(at)
 
     def _room(self, at: int) -> int:
         return self._cards[at].memory_mib - self._used[at].memory_mib

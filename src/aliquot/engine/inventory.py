@@ -9,6 +9,7 @@ from aliquot.model.claims import DeviceFilter, DeviceSelector, SelectorError
 from aliquot.model.devices import Device, DeviceId, Pool, PoolId
 from aliquot.model.filters import Taint, reaches, tolerated
 from aliquot.model.nodes import Node
+from aliquot.model.servers import Server
 
 _MOST_CELLS = 1 << 18
 
@@ -107,6 +108,9 @@ class Inventory:
         for _, devices in sorted(self._places.get(place, {}).items()):
             yield from devices
 
+    def servers(self) -> list[Server]:
+        return [device.server for device in self.devices_in(None) if device.server]
+
     def allocatable(self, place: str | None) -> Iterator[Device]:
         return (device for device in self.devices_in(place) if not self._pools[device.id[:2]].problem)
 
@@ -116,6 +120,8 @@ class Inventory:
     def _match(self, wish: DeviceFilter, devices: Iterable[Device]) -> Offer:
         usable, tainted, withheld = [], [], []
         for device in devices:
+            if (wish.server is None) != (device.server is None):
+                continue
             try:
                 if not (_passes(wish.class_selectors, device) and _passes(wish.selectors, device)):
                     continue
@@ -138,6 +144,8 @@ def _passes(selectors: tuple[DeviceSelector, ...], device: Device) -> bool:
 
 def _use_for(wish: DeviceFilter, device: Device) -> Use | None:
     """None if the device has too little of a capacity, even when idle."""
+    if wish.server and device.server and not wish.server.accepts(device.server):
+        return None
     if any(name not in device.capacity or amount > device.capacity[name].value for name, amount in wish.capacity):
         return None
     if not device.shareable:
@@ -152,9 +160,9 @@ def _use_for(wish: DeviceFilter, device: Device) -> Use | None:
 
 
 def _least_wasteful(use: Use) -> tuple[bool, int]:
-    """A device that need not be attached first, and then the one with the least GPU memory."""
+    """A device that need not be attached first, and then the one with the least GPU memory, or the smallest server."""
     assert use.device is not None
-    return bool(use.device.ready_conditions), use.cost * (use.device.gpu.card_mib if use.device.gpu else 0)
+    return bool(use.device.ready_conditions), use.cost * (use.device.gpu.card_mib if use.device.gpu else 1)
 
 
 def _attached_gpu(pool: Pool) -> int:

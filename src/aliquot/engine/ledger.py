@@ -55,6 +55,7 @@ class Account:
 
     def __init__(self, stock: Stock) -> None:
         self.node: Node | None = None
+        self.is_server = False
         self.is_claimable = False  # a DRA driver publishes some of its cards
         self._stock = stock
         self.row = -1
@@ -98,6 +99,7 @@ class Account:
 
     def describe(self, node: Node | None) -> None:
         self.node = node
+        self.is_server = any(card.mode is Mode.REMOTE for card in self.cards)
         self.is_claimable = any(card.claim_key for card in self.cards)
         self._settle()
 
@@ -231,14 +233,15 @@ class Ledger:
                 if not self.kinds[kind]:
                     del self.kinds[kind]
         if node.ready:
-            healthy = sum(card.healthy for card in node.cards)
-            offered = (healthy * MILLION, node.allocatable.get(CPU, 0), node.allocatable.get(MEMORY, 0))
+            gpu = sum(card.share for card in node.cards if card.healthy and card.mode is not Mode.MIG)
+            offered = (gpu, node.allocatable.get(CPU, 0), node.allocatable.get(MEMORY, 0))
             self.supply = tuple(total + times * amount for total, amount in zip(self.supply, offered, strict=True))
 
     def _publish(self, name: str, pods: list[Pod]) -> None:
         account = self._accounts[name]
         for pod in pods:
             self.recharge(pod)
+        self._stock.note_local_use(name, account.is_server and any(load.slots for load in account.now()[1]))
         if account.node is not None:
             self.now.touch(account.row)
             self.soon.touch(account.row)

@@ -54,7 +54,7 @@ class Mix:
 
 def _demands(shape: Shape) -> Iterator[Demand]:
     for ask in shape.asks:
-        if ask.count <= MAX_CARDS_PER_NODE:
+        if ask.count <= MAX_CARDS_PER_NODE and not ask.share.profile:
             yield Demand(shape.cpu_milli, ask.count, ask.share, shape.cards.models)
 
 

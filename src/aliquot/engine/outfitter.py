@@ -7,7 +7,7 @@ from aliquot.engine.arrange import OutOfSteps
 from aliquot.engine.candidates import STEPS_PER_NODE
 from aliquot.engine.stock import Stock
 from aliquot.engine.usage import Usage, Use
-from aliquot.model.cards import MILLION, Load, Mode
+from aliquot.model.cards import MILLION, Card, Load, Mode
 from aliquot.model.claims import Alternative
 from aliquot.model.nodes import Node
 from aliquot.model.pods import Shape
@@ -22,11 +22,12 @@ def steps_for_node(left_for_pod: int) -> int:
 
 def closed_cards(node: Node, slices: Sequence[Load]) -> frozenset[str]:
     """The cards that take no claim: a card never holds a slice and a claim at once, and its agent may withdraw it."""
-    return frozenset(
-        card.claim_key
-        for card, load in zip(node.cards, slices, strict=True)
-        if card.claim_key and (load.slots or (card.mode is not Mode.CLAIMED and (card.cordoned or not card.healthy)))
-    )
+    pairs = zip(node.cards, slices, strict=True)
+    return frozenset(card.claim_key for card, load in pairs if card.claim_key and (load.slots or _is_withdrawn(card)))
+
+
+def _is_withdrawn(card: Card) -> bool:
+    return card.mode is Mode.REMOTE or (card.mode is not Mode.CLAIMED and (card.cordoned or not card.healthy))
 
 
 class Outfitter:
@@ -54,6 +55,8 @@ class Outfitter:
             return None
 
     def free(self, alternative: Alternative) -> list[Use]:
+        if alternative.devices.server:
+            return self._stock.free_servers(alternative.devices, self._usages)
         uses = self._stock.inventory.offer_on(alternative.devices, self._node).usable
         if alternative.admin:
             return list(uses)

@@ -40,10 +40,10 @@ class Place(NamedTuple):
         }
 
     def _grant(self, card: Card, share: Share) -> Grant:
-        memory_mib = share.memory_on(card.memory_mib)
+        memory_mib, cores = (card.memory_mib, 0) if card.profile else (share.memory_on(card.memory_mib), share.cores)
         if self.node.service is Service.WHOLE_CARDS:
-            return Grant(None, memory_mib, share.cores)
-        return Grant(card.uuid, memory_mib, share.cores, card.index if card.uuid is None else None)
+            return Grant(None, memory_mib, cores, profile=card.profile)
+        return Grant(card.uuid, memory_mib, cores, card.index if card.uuid is None else None, card.profile)
 
 
 class _Scores:
@@ -64,6 +64,7 @@ class Placer:
         self.stock = stock
         self._ledger = ledger
         self._is_now = now
+        self._usages = [stock.soon, stock.actual] if now else [stock.soon]
         self._policy = policy
         self._stranding = Stranding(columns, {})
         self._scores: Recent[Shape, _Scores] = Recent(columns, lambda s: _Scores(columns.height, s), _MOST_CELLS)
@@ -77,6 +78,8 @@ class Placer:
         """`allowed` narrows the rows by rules that depend on more than the shape."""
         if not self._columns.height or shape.most_cards > self._columns.width:
             return None
+        if shape.server and not self.stock.free_servers(shape.claims[-1].requests[0][0].devices, self._usages):
+            return None
         scores = self._refreshed(shape)
         cost = scores.cost if allowed is None else np.where(allowed, scores.cost, _NO_FIT)
         if shape.claims:
@@ -85,9 +88,8 @@ class Placer:
         return None if row is None else Place(self._columns.node(row), scores.choice[row].tolist())
 
     def outfitter(self, node: Node) -> Outfitter:
-        stock, slices = self.stock, self._ledger.account(node.name).slices(now=self._is_now)
-        usages = [stock.soon, stock.actual] if self._is_now else [stock.soon]
-        return Outfitter(stock, node, usages, closed_cards(node, slices))
+        slices = self._ledger.account(node.name).slices(now=self._is_now)
+        return Outfitter(self.stock, node, self._usages, closed_cards(node, slices))
 
     def ways(self, shape: Shape, rows: Ints) -> Candidates:
         """How the shape could use the cards of these nodes, leaving aside everything but cards."""
@@ -202,7 +204,8 @@ class Placer:
 
     def _score(self, shape: Shape, ways: Candidates, scores: _Scores) -> None:
         rise, free_on_cards = self._stranding.rise(ways, shape.cpu_milli)
-        order = np.lexsort((free_on_cards, rise, ways.rows))
+        waste = self._instance_sizes(ways) if self._columns.has_instances else np.zeros_like(rise)
+        order = np.lexsort((free_on_cards, rise + waste, ways.rows))
         rows = ways.rows[order]
         first_of_row = np.ones(len(rows), np.bool_)
         first_of_row[1:] = rows[1:] != rows[:-1]
@@ -213,3 +216,11 @@ class Placer:
             scores.cost[rows] = rise[best]
         else:
             scores.cost[rows] = node_fullness(self._columns, shape, rows) * (1 if policy is Policy.SPREAD else -1)
+        scores.cost[rows] += waste[best]
+
+    def _instance_sizes(self, ways: Candidates) -> Ints:
+        """Outweighs any other cost. An instance is given whole, so a slice comes first and then the smallest one."""
+        cards = self._columns.cards_at(ways.rows[:, None], ways.cards)
+        steps = ((cards.size_mib >> 6) + 1) * ((cards.profile > 0) & (ways.slots > 0))
+        sizes: Ints = np.minimum(steps.sum(axis=1), 1 << 13) << 49
+        return sizes

@@ -67,6 +67,8 @@ def affordable(world: World, pod: Pod, *, now: bool) -> Shape | None:
         shape = structs.replace(shape, claim_budget=budget)
     if not shape.asks:
         return None if world.quotas.breach(price_on(pod, None), now=now) else shape
+    if len(shape.asks) > 1 and any(ask.share.profile for ask in shape.asks):
+        return shape  # no one kind would do for all its containers
     kinds = kinds_for(shape, world.ledger.kinds)
     within = frozenset(kind for kind in kinds if not world.quotas.breach(price_on(pod, kind), now=now))
     if len(within) == len(kinds) or (not within and len(shape.asks) > 1):
@@ -108,7 +110,7 @@ def _has_its_devices(world: World, pod: Pod, node: Node) -> bool:
     holdings = list(world.stock.of(pod))
     return (
         all(each.allocation and reaches(each.allocation.reach, node.name, node.labels) for each in holdings)
-        and all(use.device is not None for each in holdings if not each.actual for use in each.uses)
+        and all(use.is_offered for each in holdings if not each.actual for use in each.uses)
         and not contested(world.stock, world.ledger, pod, now=False)
     )
 

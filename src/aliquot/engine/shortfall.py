@@ -123,6 +123,7 @@ class _Sieve:
         _, memory_mib, alone = fit.room(ask.share, self._shape.unshared, cards, eligible)
         one = np.ones_like(memory_mib)
         figures = {
+            Reason.GPU_PROFILE: (one, one * 0, one * 0),
             Reason.GPU_SIZE_UNKNOWN: (one, cards.size_mib, cards.size_mib),
             Reason.GPU_MEMORY: (memory_mib, cards.free_mib, cards.size_mib),
             Reason.GPU_CORES: (one * ask.share.cores, cards.free_cores, cards.size_cores),

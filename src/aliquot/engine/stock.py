@@ -5,12 +5,12 @@ at this moment, and `soon` what will be once the leaving pods have left and the 
 """
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from aliquot.engine.inventory import Inventory
 from aliquot.engine.usage import Usage, Use, unpublished_use, use_of
-from aliquot.model.claims import Allocation, Claim
+from aliquot.model.claims import Allocation, Claim, DeviceFilter
 from aliquot.model.devices import Pool, PoolId
 from aliquot.model.pods import Pod, State, natural
 
@@ -34,7 +34,7 @@ class Holding:
 
     @property
     def costs(self) -> tuple[tuple[str, int], ...]:
-        return tuple((use.model, use.cost) for use in self.uses if use.cost)
+        return tuple(cost for use in self.uses for cost in use.costs)
 
     @property
     def is_shared(self) -> bool:
@@ -74,6 +74,7 @@ class Stock:
         self.holdings: dict[str, Holding] = {}
         self.attached: dict[str, Holding] = {}  # those with a device that is attached over the network
         self.attached_version = 0
+        self.servers_in_local_use: set[str] = set()  # a pod on the server itself has one of its cards
         self._by_pool: dict[PoolId, Counter[str]] = {}
 
     def of(self, pod: Pod) -> Iterator[Holding]:
@@ -81,6 +82,24 @@ class Stock:
 
     def allocation(self, key: str) -> Allocation | None:
         return self.holdings[key].allocation if key in self.holdings else None
+
+    def free_servers(self, wish: DeviceFilter, usages: Sequence[Usage]) -> list[Use]:
+        """Smallest first."""
+        offered = (
+            use for use in self.inventory.offer(wish, None).usable if use.id.name not in self.servers_in_local_use
+        )
+        return [use for use in offered if all(usage.has_room(use) for usage in usages)]
+
+    def note_local_use(self, server: str, is_used: bool) -> None:
+        if is_used != (server in self.servers_in_local_use):
+            self.servers_in_local_use ^= {server}
+            self.attached_version += 1
+
+    def holders(self, driver: str) -> Iterator[tuple[PoolId, Pod]]:
+        """The placed pods that have a device of this driver, published or not."""
+        for pool_id, keys in self._by_pool.items():
+            if pool_id[0] == driver:
+                yield from ((pool_id, pod) for key in keys for pod in self.holdings[key].placed.values())
 
     def attached_pods(self) -> Iterator[Pod]:
         """Those with devices that pods on other nodes may want."""

@@ -136,7 +136,7 @@ def _how_many(takes: Mask) -> NDArray[np.int16]:
 
 def _on_kind(kind: CardKind | None, weights: Weights) -> list[tuple[int, int, int]]:
     """For each shape on one kind of card: the memory it needs, the GPU that one millicore feeds, and its weight."""
-    card_mib, model, _ = kind or (0, "", 0)
+    card_mib, model, *_ = kind or CardKind(0, "", 0)
     figures = []
     for demand, pods in weights.items():
         memory = demand.share.memory_on(card_mib)

@@ -89,12 +89,15 @@ class Trial:
         card = self._account.cards[position]
         size = card.memory_mib, card.cores, card.slots
         used = self._used[position].plus(self._claimed[position]) if card.claim_key else self._used[position]
-        return _spot(self._shape, size, used, card.numa * self._shape.same_numa, self._eligible[position])
+        numa = card.numa * self._shape.same_numa
+        return _spot(self._shape, size, used, numa, self._eligible[position], (card.profile, card.share))
 
 
 @lru_cache(maxsize=1 << 14)
-def _spot(shape: Shape, size: tuple[int, int, int], used: Load, numa: int, eligible: bool) -> Spot:
+def _spot(
+    shape: Shape, size: tuple[int, int, int], used: Load, numa: int, eligible: bool, part: tuple[str, int]
+) -> Spot:
     free = Load(*size).plus(used, -1)
-    rooms = [fit.room_on_one(ask.share, shape.unshared, Load(*size), free) for ask in shape.asks]
+    rooms = [fit.room_on_one(ask.share, shape.unshared, Load(*size), free, *part) for ask in shape.asks]
     fits = tuple(eligible and bool(room.fits) for room in rooms)
     return Spot(*free, numa, fits, tuple(int(r.memory_mib) for r in rooms), tuple(bool(r.exclusive) for r in rooms))

@@ -23,6 +23,17 @@ class Use(NamedTuple):
     model: str
 
     @property
+    def costs(self) -> tuple[tuple[str, int], ...]:
+        """By model."""
+        if self.device and self.device.server:
+            return tuple((card.model, card.share) for card in self.device.server.cards)
+        return ((self.model, self.cost),) if self.cost else ()
+
+    @property
+    def is_offered(self) -> bool:
+        return self.device is not None and not (self.device.server and self.device.server.problem)
+
+    @property
     def exhaustibles(self) -> set[Hashable]:
         return {draw.counter for draw in self.draws + self.counters}
 
@@ -33,7 +44,8 @@ def use_of(device: Device, consumed: tuple[tuple[str, int], ...] | None) -> Use:
         Draw((device.id, name), n, device.capacity[name].value) for name, n in consumed or () if name in device.capacity
     ]
     if (gpu := device.gpu) is None:
-        return Use(device.id, device, consumed, tuple(draws), device.counters, 0, "", "")
+        cost = sum(card.share for card in device.server.cards) if device.server else 0
+        return Use(device.id, device, consumed, tuple(draws), device.counters, cost, "", "")
     cost = max((gpu.share * draw.amount // draw.limit for draw in draws[1:] if draw.limit), default=gpu.share)
     return Use(device.id, device, consumed, tuple(draws), device.counters, min(cost, MILLION), gpu.card, gpu.model)
 

@@ -13,6 +13,7 @@ from aliquot.engine.nominations import Nominations
 from aliquot.engine.quotas import within
 from aliquot.engine.reservation import Reservation
 from aliquot.engine.seating import claim_refusal, open_to, put_best, seat
+from aliquot.engine.server_shortfall import server_shortfall
 from aliquot.engine.shortfall import shortfall
 from aliquot.engine.topology import Topology
 from aliquot.engine.world import World
@@ -87,6 +88,8 @@ class Explainer:
         if refusal := claim_refusal(world, pod) or self._over_limit([pod]):
             return refusal
         shape = world.shape_of(pod)
+        if shape.server and (refusal := server_shortfall(world.stock, shape.server)):
+            return refusal
         with world.what_if():
             if seat(world, pod, None, State.RUNNING):
                 return None

@@ -110,12 +110,12 @@ class World:
     def least_price(self, pod: Pod, figure: Callable[[Charge], int]) -> int:
         """Of one figure, on whichever kind of card makes it least."""
         kinds = kinds_for(pod.shape, self.ledger.kinds)
-        prices = [price_on(pod, kind) for kind in kinds] or [price_on(pod, None)]
+        prices = [price_on(pod, kind, self.ledger.kinds) for kind in kinds] or [price_on(pod, None, self.ledger.kinds)]
         return min(figure(self._with_unallocated(price, pod, lambda claim: claim.least)) for price in prices)
 
     def price(self, pod: Pod) -> Charge:
         """A waiting pod's demand: its cost on the smallest card that could take it."""
-        price = price_on(pod, next(iter(kinds_for(pod.shape, self.ledger.kinds)), None))
+        price = price_on(pod, next(iter(kinds_for(pod.shape, self.ledger.kinds)), None), self.ledger.kinds)
         return self._with_unallocated(price, pod, lambda claim: claim.usual)
 
     def demand(self, pods: list[Pod]) -> Amounts:

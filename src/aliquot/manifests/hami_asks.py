@@ -18,8 +18,9 @@ MEMORY = "nvidia.com/gpumem"
 PERCENTAGE = "nvidia.com/gpumem-percentage"
 CORES = "nvidia.com/gpucores"
 REMOTE_GPU = "nvidia.com/remote-gpu"
+REMOTE_MEMORY = "nvidia.com/remote-gpu-memory"
 # No node advertises these, and the kubelet does not count them.
-UNCOUNTED = frozenset({MEMORY, PERCENTAGE, CORES, "nvidia.com/priority", REMOTE_GPU, "nvidia.com/remote-gpu-memory"})
+UNCOUNTED = frozenset({MEMORY, PERCENTAGE, CORES, "nvidia.com/priority", REMOTE_GPU, REMOTE_MEMORY})
 
 MODES = {"hami-core": Mode.SLICED, "mps": Mode.MPS, "mig": Mode.MIG}
 MODE = "nvidia.com/vgpu-mode"
@@ -70,19 +71,22 @@ def with_wishes(shape: Shape, annotations: Mapping[str, str]) -> Shape:
     # Links between cards are not known, so topology-aware has nothing to sort by.
     flags = (_MUTEX, "topology-aware")
     keys = tuple(_choice(_CARD_POLICY, name, list(CardKey), flags) for name in policies if name not in flags)
-    cards = CardFilter(
-        ModelFilter(listed("nvidia.com/use-gputype"), listed("nvidia.com/nouse-gputype")),
-        frozenset(listed("nvidia.com/use-gpuuuid")),
-        frozenset(listed("nvidia.com/nouse-gpuuuid")),
-        _modes(annotations.get(MODE, "")),
-    )
     return structs.replace(
         shape,
-        cards=cards,
+        cards=card_filter(annotations),
         same_numa=boolean(_NUMA_BIND, annotations.get(_NUMA_BIND, "")),
         unshared=_MUTEX in policies,
         preference=Preference(node, keys, _weights(listed(_WEIGHTS))),
     )
+
+
+def card_filter(annotations: Mapping[str, str]) -> CardFilter:
+    use_models, avoid_models, use_uuids, avoid_uuids = (
+        comma_list(annotations.get(f"nvidia.com/{key}", ""))
+        for key in ("use-gputype", "nouse-gputype", "use-gpuuuid", "nouse-gpuuuid")
+    )
+    modes = _modes(annotations.get(MODE, ""))
+    return CardFilter(ModelFilter(use_models, avoid_models), frozenset(use_uuids), frozenset(avoid_uuids), modes)
 
 
 def _choice(key: str, text: str, options: list[_Choice], others: tuple[str, ...] = ()) -> _Choice:
@@ -98,7 +102,7 @@ def _modes(text: str) -> frozenset[Mode]:
     modes = frozenset(mode for name, mode in MODES.items() if name in text)
     if not modes:
         raise Malformed.value(MODE, text, "one or more of " + ", ".join(MODES))
-    return modes - {Mode.MIG}  # a card divided by MIG takes no slice
+    return modes
 
 
 def _weights(items: tuple[str, ...]) -> FullnessWeights:

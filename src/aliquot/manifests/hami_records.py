@@ -50,7 +50,7 @@ def registered_cards(text: str) -> tuple[Card, ...]:
             slots=entry.count,
             numa=entry.numa,
             healthy=entry.health,
-            mode=MODES.get(entry.mode, Mode.SLICED),
+            mode=Mode.DIVIDED if entry.mode == "mig" else MODES.get(entry.mode, Mode.SLICED),
         )
         for entry in entries
     )
@@ -85,6 +85,10 @@ def allocated_holds(text: str, asks: dict[str, Ask], inits: set[str]) -> list[Ho
         if len(names) == len(segments) and all(_answers(devices, asks[name]) for name, devices in pairs):
             return [Hold(name, d.share, asks[name].span, d.uuid) for name, devices in pairs for d in devices]
     return [Hold(None, device.share, uuid=device.uuid) for devices in segments for device in devices]
+
+
+def recorded_devices(text: str) -> list[str]:
+    return [device.uuid for segment in text.split(";") for device in _devices(segment)]
 
 
 def _devices(segment: str) -> list[_Device]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from msgspec import structs
 
-from aliquot.manifests import groups, kinds, objects, owners
+from aliquot.manifests import groups, kinds, lupine, objects, owners
 from aliquot.manifests.catalog import Catalog
 from aliquot.manifests.dra.pod_claims import References, with_claims
 from aliquot.manifests.groups import Constraint, Source
@@ -26,7 +26,7 @@ _SERVICES = ("ReplicaSet", "StatefulSet", "DaemonSet", "Deployment", "Node")
 _RECREATING = ("ReplicaSet", "Deployment", "StatefulSet", "ReplicationController", "Job")
 _PINNED = ("DaemonSet", "Node")  # their pods would only come back to the same node
 _MOST_OWNERS = 8
-_NOTE_PREFIXES = ("kai.scheduler/", "pod-group-name", "scheduling.", "volcano.sh/")
+_NOTE_PREFIXES = ("kai.scheduler/", "pod-group-name", "scheduling.", "volcano.sh/", lupine.ENDPOINT)
 
 
 T = TypeVar("T")

@@ -7,8 +7,9 @@ from typing import Annotated, NamedTuple, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from aliquot.manifests.mig import instance_of
 from aliquot.manifests.values import Malformed, seconds, timestamp
-from aliquot.model.cards import DEFAULT_SLOTS, MAX_CARD_MIB, Card, Grant
+from aliquot.model.cards import DEFAULT_SLOTS, MAX_CARD_MIB, Card, Grant, Mode
 from aliquot.model.pods import Grants, Move, Nomination
 
 CARDS = "aliquot.io/cards"
@@ -28,6 +29,12 @@ class _Versioned(Struct):
     version: int
 
 
+class _Instance(Struct):
+    uuid: str
+    profile: str
+    memory_mib: int
+
+
 class _Card(Struct, omit_defaults=True):
     uuid: str
     index: int
@@ -36,6 +43,7 @@ class _Card(Struct, omit_defaults=True):
     slots: int = DEFAULT_SLOTS
     numa: int = 0
     healthy: bool = True
+    instances: list[_Instance] | None = None  # a list, if only an empty one, where the card is in MIG mode
 
 
 class _Cards(_Versioned):
@@ -47,14 +55,16 @@ class _Grant(Struct, omit_defaults=True):
     memory_mib: _Amount
     cores: _Amount
     index: int | None = None
+    profile: str = ""
 
 
 class _Grants(_Versioned):
     containers: dict[str, list[_Grant]]
 
 
-class _Queued(_Versioned):
+class _Terms(_Versioned):
     queue: str | None = None
+    remote_server: str | None = None
 
 
 class Refused(NamedTuple):
@@ -98,11 +108,24 @@ def _decode(key: str, text: str, kind: type[_Format]) -> _Format:
 
 
 def read_cards(text: str) -> tuple[Card, ...]:
-    return tuple(Card(**msgspec.structs.asdict(card)) for card in _decode(CARDS, text, _Cards).cards)
+    """Each card in MIG mode is followed by its instances."""
+    cards: list[Card] = []
+    for stored in _decode(CARDS, text, _Cards).cards:
+        card = msgspec.convert(stored, Card, from_attributes=True)
+        cards.append(card if stored.instances is None else msgspec.structs.replace(card, mode=Mode.DIVIDED))
+        if any(not each.profile for each in stored.instances or ()):
+            raise Malformed(f"{CARDS}: each instance of {card.uuid} needs a profile")
+        cards += [instance_of(card, each.uuid, each.profile, each.memory_mib) for each in stored.instances or ()]
+    return tuple(cards)
 
 
 def write_cards(cards: Sequence[Card]) -> str:
-    stored = msgspec.convert(cards, list[_Card], from_attributes=True)
+    stored = []
+    for card in (card for card in cards if card.mode is not Mode.MIG):
+        stored.append(entry := msgspec.convert(card, _Card, from_attributes=True))
+        if card.mode is Mode.DIVIDED:
+            instances = [each for each in cards if each.parent == card.uuid]
+            entry.instances = msgspec.convert(instances, list[_Instance], from_attributes=True)
     return msgspec.json.encode(_Cards(VERSION, stored)).decode()
 
 
@@ -116,18 +139,22 @@ def _as_grants(containers: dict[str, list[_Grant]]) -> Grants:
 
 def grants_as_json(grants: Grants) -> dict[str, list[dict[str, object]]]:
     return {
-        container: [msgspec.to_builtins(_Grant(g.uuid, g.memory_mib, g.cores, g.index)) for g in given]
+        container: [msgspec.to_builtins(_Grant(g.uuid, g.memory_mib, g.cores, g.index, g.profile)) for g in given]
         for container, given in grants.items()
     }
 
 
-def write_grants(grants: Grants, queue: str | None = None) -> str:
-    charged = {"queue": queue} if queue else {}
-    return msgspec.json.encode({"version": VERSION, "containers": grants_as_json(grants), **charged}).decode()
+def write_grants(grants: Grants, queue: str | None = None, server: str | None = None) -> str:
+    terms = {key: value for key, value in {"queue": queue, "remote_server": server}.items() if value}
+    return msgspec.json.encode({"version": VERSION, "containers": grants_as_json(grants), **terms}).decode()
+
+
+def read_granted_server(text: str) -> str | None:
+    return _decode(GRANTS, text, _Terms).remote_server
 
 
 def read_granted_queue(text: str) -> str | None:
-    return _decode(GRANTS, text, _Queued).queue
+    return _decode(GRANTS, text, _Terms).queue
 
 
 def read_refused(annotations: Mapping[str, str], uid: str) -> Refused | None:

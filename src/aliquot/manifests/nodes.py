@@ -1,13 +1,14 @@
 """Reads a Node into the model. It never raises: a node whose cards cannot be read offers none, and says why."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 from msgspec import structs
 
-from aliquot.manifests import hami_records, native, nvidia, objects
+from aliquot.manifests import hami_records, lupine, mig, native, nvidia, objects
 from aliquot.manifests.containers import read_amounts
 from aliquot.manifests.values import Malformed, comma_list
-from aliquot.model.cards import MAX_CARD_MIB, MAX_CARDS_PER_NODE, Card
+from aliquot.model.cards import MAX_CARD_MIB, MAX_CARDS_PER_NODE, Card, Mode
 from aliquot.model.filters import Taint
 from aliquot.model.nodes import PODS, Node, Service
 from aliquot.model.pods import natural
@@ -22,6 +23,11 @@ def read_node(source: objects.Node, problems: list[str]) -> Node:
     allocatable.setdefault(PODS, _KUBELET_DEFAULT_PODS)
     try:
         cards = _cards(meta, allocatable)
+        if mig.is_partitioned(allocatable) and not any(card.profile for card in cards):
+            like = next((card for card in cards if card.mode is Mode.DIVIDED), None) or nvidia.labelled_card(
+                meta.labels
+            )
+            cards = mig.with_advertised(cards, like, meta.labels, allocatable)
         service, note = _service(meta.annotations, allocatable, cards)
     except Malformed as error:
         problems.append(f"its cards take no pod: {error}")
@@ -36,6 +42,7 @@ def read_node(source: objects.Node, problems: list[str]) -> Node:
         cordoned=source.spec.unschedulable,
         service=service,
         service_note=note,
+        endpoint=lupine.read_endpoint(source),
     )
 
 
@@ -44,7 +51,8 @@ def with_agent(node: Node) -> Node:
     if not node.cards or node.service is Service.SLICES:
         return node
     slots = sum(card.slots for card in node.cards)
-    allocatable = node.allocatable | {nvidia.GPU: slots, native.SLOT: slots}
+    instances = Counter(mig.PREFIX + card.profile for card in node.cards if card.profile)
+    allocatable = {**instances, **node.allocatable, nvidia.GPU: slots, native.SLOT: slots}
     return structs.replace(node, allocatable=allocatable, service=Service.SLICES, service_note="")
 
 
@@ -57,10 +65,12 @@ def _cards(meta: objects.Meta, allocatable: Mapping[str, int]) -> tuple[Card, ..
     else:
         return nvidia.labelled_cards(meta.labels, allocatable)
     cordoned = comma_list(annotations.get(hami_records.CORDON, ""))
-    cards = sorted(cards, key=lambda card: (card.index, natural(card.uuid or "")))
+    cards = sorted(cards, key=lambda card: (card.index, card.profile, natural(card.uuid or "")))
     return tuple(
         structs.replace(
-            card, cordoned=card.uuid in cordoned, slots=card.slots if card.memory_mib else min(card.slots, 1)
+            card,
+            cordoned=card.uuid in cordoned or card.parent in cordoned,
+            slots=card.slots if card.memory_mib else min(card.slots, 1),
         )
         for card in cards
     )
@@ -86,9 +96,10 @@ def _service(
     if allocatable.get(native.SLOT):
         return Service.SLICES, ""
     devices = allocatable.get(nvidia.GPU, 0)
-    if not devices:
+    if not (devices or mig.is_partitioned(allocatable)):
         return Service.NONE, f"has no device plugin that advertises {nvidia.GPU} or {native.SLOT}"
     # HAMi's plugin advertises several devices a card, unless it was told not to split them.
-    if hami_records.REGISTER in annotations and (devices > len(cards) or all(card.slots == 1 for card in cards)):
+    physical = [card for card in cards if not card.profile]
+    if hami_records.REGISTER in annotations and (devices > len(physical) or all(card.slots == 1 for card in physical)):
         return Service.NONE, "is still run by HAMi's device plugin, and takes no new GPU pod"
     return Service.WHOLE_CARDS, "runs NVIDIA's device plugin, which gives only whole cards of its own choice"

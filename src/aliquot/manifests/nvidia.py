@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping
 
+from msgspec import structs
+
+from aliquot.manifests import mig
 from aliquot.manifests.values import Malformed, natural_number
-from aliquot.model.cards import DEFAULT_SLOTS, MAX_CARD_MIB, MAX_CARDS_PER_NODE, Card
+from aliquot.model.cards import DEFAULT_SLOTS, MAX_CARD_MIB, MAX_CARDS_PER_NODE, MILLION, Card, Mode
 
 GPU = "nvidia.com/gpu"
 _COUNT = "nvidia.com/gpu.count"
 PRODUCT = "nvidia.com/gpu.product"
 _MEMORY = "nvidia.com/gpu.memory"
-_MIG_PREFIX = "nvidia.com/mig-"
 
 
 def labelled_cards(labels: Mapping[str, str], allocatable: Mapping[str, int]) -> tuple[Card, ...]:
@@ -19,9 +21,18 @@ def labelled_cards(labels: Mapping[str, str], allocatable: Mapping[str, int]) ->
         count = allocatable.get(GPU, 0)
     if count > MAX_CARDS_PER_NODE:
         raise Malformed(f"{count} cards are above the limit of {MAX_CARDS_PER_NODE} a node")
-    partitioned = any(resource.startswith(_MIG_PREFIX) for resource in allocatable)
-    offered = allocatable.get(GPU, 0 if partitioned else count)
+    card = labelled_card(labels)
+    if mig.is_partitioned(allocatable):
+        whole, divided = allocatable.get(GPU, 0), structs.replace(card, mode=Mode.DIVIDED)
+        return tuple(structs.replace(card if index < whole else divided, index=index) for index in range(count))
+    offered = allocatable.get(GPU, count)
+    return tuple(structs.replace(card, index=index, healthy=index < offered) for index in range(count))
+
+
+def labelled_card(labels: Mapping[str, str]) -> Card:
     memory_mib = natural_number(_MEMORY, labels.get(_MEMORY) or "0", most=MAX_CARD_MIB)
     model = labels.get(PRODUCT, "").removesuffix("-SHARED")
-    slots = DEFAULT_SLOTS if memory_mib else 1
-    return tuple(Card(None, index, model, memory_mib, slots=slots, healthy=index < offered) for index in range(count))
+    # Under the plugin's `single` strategy, each of its "cards" is a MIG instance.
+    parent, _, profile = model.partition("-MIG-")
+    share = mig.share_of(profile, memory_mib, mig.size_in_name(parent)) if profile else MILLION
+    return Card(None, 0, model, memory_mib, slots=DEFAULT_SLOTS if memory_mib and not profile else 1, share=share)

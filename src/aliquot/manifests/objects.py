@@ -197,7 +197,13 @@ class NodeSpec(Wire):
     taints: list[Taint] = []
 
 
+class Address(Wire):
+    type: str = ""
+    address: str = ""
+
+
 class NodeStatus(Wire):
+    addresses: list[Address] = []
     capacity: dict[str, Quantity] = {}
     allocatable: dict[str, Quantity] = {}
     conditions: list[Condition] = []

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from msgspec import structs
 
-from aliquot.manifests import constraints, hami_asks, kai_fractions, native, objects, records
+from aliquot.manifests import constraints, hami_asks, kai_fractions, lupine, mig, native, objects, records
 from aliquot.manifests.containers import Container, read_amounts, read_containers
 from aliquot.manifests.nvidia import GPU
 from aliquot.manifests.values import MAX_AMOUNT, Malformed, seconds
@@ -22,7 +22,8 @@ def read_pod(source: objects.Pod, problems: list[str], *, as_if_installed: bool)
     meta, spec = source.metadata, source.spec
     containers = read_containers(spec, problems)
     asks = _asks(meta.annotations, containers, problems)
-    slotless = [c for c in containers if c.name in asks and not c.requests.get(GPU) and not c.requests.get(native.SLOT)]
+    sliced = (c for c in containers if c.name in asks and not asks[c.name].share.profile)
+    slotless = [c for c in sliced if not c.requests.get(GPU) and not c.requests.get(native.SLOT)]
     if as_if_installed:
         # The kubelet calls a device plugin only for a resource that it serves, so the webhook adds one.
         for container in slotless:
@@ -51,13 +52,19 @@ def read_pod(source: objects.Pod, problems: list[str], *, as_if_installed: bool)
         priority=spec.priority or 0,
         created=seconds(meta.creation_timestamp) if meta.creation_timestamp else 0.0,
     )
+    if remote := lupine.read_asks(containers):
+        pod = lupine.with_server_wish(pod, remote, meta.annotations, problems)
+        if both := sorted(remote.keys() & asks.keys()):
+            problems.append(f"container {both[0]} asks for both a local and a remote GPU, and CUDA would see only one")
+        if spec.node_name:
+            pod = lupine.holding(pod, lupine.recorded_servers(meta.annotations, problems))
     if source.status.phase == "Succeeded":
         return structs.replace(pod, state=State.FINISHED)
     unsupported = constraints.unsupported_rule(spec)
     if not spec.node_name:
         return structs.replace(
             pod,
-            blocked=_blocked(source, shape, containers, slotless, problems, unsupported),
+            blocked=_blocked(source, slotless, problems, unsupported),
             stale_record=records.has_record(meta.annotations),
             nomination=records.read_nomination(source, asks),
             movable=True,
@@ -85,7 +92,9 @@ def _asks(annotations: dict[str, str], containers: Sequence[Container], problems
         except Malformed as error:
             problems.append(str(error))
             ask = Ask(container.wants(GPU) or 1, WHOLE_CARD, container.span)  # the safe count if it runs anyway
-        if ask is not None:
+        if (instance := mig.read_ask(container, problems)) and ask:
+            problems.append(f"container {container.name} asks for a GPU both by a MIG profile and by other resources")
+        if ask := ask or instance:
             asks[container.name] = ask
     try:
         if fraction := kai_fractions.read_ask(annotations, containers):
@@ -115,12 +124,7 @@ def _kubelet_counts(
 
 
 def _blocked(
-    source: objects.Pod,
-    shape: Shape,
-    containers: Sequence[Container],
-    slotless: list[Container],
-    problems: list[str],
-    unsupported: str | None,
+    source: objects.Pod, slotless: list[Container], problems: list[str], unsupported: str | None
 ) -> Refusal | None:
     if source.metadata.deletion_timestamp:
         return Refusal(Reason.TERMINATING)
@@ -130,10 +134,6 @@ def _blocked(
         return Refusal(Reason.INVALID, problems[0])
     if unsupported:
         return Refusal(Reason.UNSUPPORTED, unsupported)
-    if any(container.wants(hami_asks.REMOTE_GPU) for container in containers):
-        return Refusal(Reason.UNSUPPORTED, f"a remote GPU ({hami_asks.REMOTE_GPU})")
-    if not shape.cards.modes:
-        return Refusal(Reason.UNSUPPORTED, f"a MIG instance made on demand ({hami_asks.MODE})")
     if slotless:
         cause = f"container {slotless[0].name} asks for part of a card with neither {GPU} nor {native.SLOT}"
         return Refusal(Reason.NO_SLOT, f"{cause}; add `{native.SLOT}: 1` to its limits")

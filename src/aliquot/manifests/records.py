@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
-from aliquot.manifests import hami_records, kai_fractions, native, objects
+from aliquot.manifests import hami_records, kai_fractions, lupine, native, objects
 from aliquot.manifests.containers import Container
 from aliquot.manifests.values import Malformed
 from aliquot.model.cards import APP, MAX_CARD_MIB, MAX_CARDS_PER_NODE, Ask, Hold, Share
@@ -37,7 +37,7 @@ def read_holds(
     holds = holds or kai_fractions.grouped_holds(meta, asks)
     recorded = Counter(hold.container for hold in holds)
     for name, ask in asks.items():
-        share = Share(min(ask.share.memory_mib, MAX_CARD_MIB), ask.share.portion, ask.share.cores)
+        share = Share(min(ask.share.memory_mib, MAX_CARD_MIB), ask.share.portion, ask.share.cores, ask.share.profile)
         holds += [Hold(name, share, ask.span)] * (min(ask.count, MAX_CARDS_PER_NODE) - recorded[name])
     return tuple(holds)
 
@@ -66,9 +66,9 @@ def read_nomination(source: objects.Pod, asks: dict[str, Ask]) -> Nomination | N
 
 def binding_annotations(placement: Placement) -> dict[str, str]:
     pod, grants = placement.pod, placement.grants
-    annotations = {}
-    if grants or pod.stale_record:
-        annotations[native.GRANTS] = native.write_grants(grants, pod.job.queue)
+    annotations = lupine.write_record(pod, pod.server) if pod.server else {}
+    if grants or pod.server or pod.stale_record:
+        annotations[native.GRANTS] = native.write_grants(grants, pod.job.queue, pod.server.name if pod.server else None)
     if pod.stale_record or any(grant.uuid for given in grants.values() for grant in given):
         annotations[hami_records.ALLOCATED] = hami_records.write_allocated(pod.containers, grants)
     return annotations

@@ -1,5 +1,6 @@
 """Cards, the shares of them that containers ask for, and the shares they hold."""
 
+import re
 from collections.abc import Iterable
 from enum import StrEnum
 from typing import NamedTuple, Self
@@ -20,8 +21,16 @@ class Mode(StrEnum):
 
     SLICED = "sliced"
     MPS = "mps"
-    MIG = "mig"
+    MIG = "mig"  # it is a MIG instance, which is given only whole
+    DIVIDED = "divided"  # into MIG instances; it takes no pod itself
+    REMOTE = "remote"  # it belongs to a server, and is used only over the network
     CLAIMED = "claimed"  # only a DRA driver serves it
+
+
+def nominal_share(profile: str) -> int:
+    """By its slices of compute, for a MIG profile whose card is not known. Anything else counts as a whole card."""
+    named = re.search(r"([1-7])g\.", profile)
+    return int(named[1]) * MILLION // 7 if named else MILLION
 
 
 class CardKind(NamedTuple):
@@ -30,6 +39,8 @@ class CardKind(NamedTuple):
     memory_mib: int
     model: str
     cores: int
+    share: int = MILLION
+    profile: str = ""
 
 
 class Card(Struct, frozen=True, gc=False):
@@ -44,12 +55,15 @@ class Card(Struct, frozen=True, gc=False):
     cordoned: bool = False
     mode: Mode = Mode.SLICED
     claim_key: str = ""  # set where a DRA driver publishes it: `GpuPart.card` of its devices
+    profile: str = ""  # of a MIG instance
+    parent: str | None = None  # the UUID of the card that a MIG instance is part of
+    share: int = MILLION  # of a physical card, in millionths
 
     @property
     def kind(self) -> CardKind | None:
         """None for a card that takes no pod."""
-        in_service = self.healthy and not self.cordoned and self.mode is not Mode.MIG
-        return CardKind(self.memory_mib, self.model, self.cores) if in_service else None
+        in_service = self.healthy and not self.cordoned and self.mode not in (Mode.DIVIDED, Mode.REMOTE)
+        return CardKind(self.memory_mib, self.model, self.cores, self.share, self.profile) if in_service else None
 
 
 class Share(Struct, frozen=True, order=True, gc=False):
@@ -58,6 +72,7 @@ class Share(Struct, frozen=True, order=True, gc=False):
     memory_mib: int = 0
     portion: int = 0
     cores: int = 0
+    profile: str = ""  # set where it must be a MIG instance of this profile
 
     @property
     def takes_all_memory(self) -> bool:
@@ -112,11 +127,12 @@ class Grant(Struct, frozen=True, gc=False):
     memory_mib: int
     cores: int
     index: int | None = None
+    profile: str = ""  # set for a MIG instance
 
     @property
     def share(self) -> Share:
         if self.uuid is None and self.index is None:
-            return WHOLE_CARD
+            return Share(portion=WHOLE_PORTION, profile=self.profile) if self.profile else WHOLE_CARD
         return Share(self.memory_mib, cores=self.cores)
 
 

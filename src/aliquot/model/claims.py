@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from aliquot.model.devices import Device, DeviceId
 from aliquot.model.filters import NodeTerm, Toleration
+from aliquot.model.servers import Server, ServerWish
 
 MOST_DEVICES_PER_CLAIM = 32
 MOST_CONSUMERS = 256
@@ -31,6 +32,7 @@ class DeviceFilter(Struct, frozen=True, cache_hash=True):
     selectors: tuple[DeviceSelector, ...] = ()
     tolerations: tuple[Toleration, ...] = ()
     capacity: tuple[tuple[str, int], ...] = ()
+    server: ServerWish | None = None  # set where it wants a remote server instead
 
 
 class Alternative(Struct, frozen=True):
@@ -67,6 +69,7 @@ class Result(Struct, frozen=True, gc=False):
     is_gpu: bool = False
     admin: bool = False  # it neither occupies the device nor costs anything
     consumed: tuple[tuple[str, int], ...] | None = None  # set for a share of a shareable device
+    server: Server | None = None
 
 
 class Allocation(Struct, frozen=True):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from aliquot.model.filters import NodeTerm, Taint
+from aliquot.model.servers import Server
 
 BILLION = 10**9  # capacities and counters are held in billionths, the finest that a quantity can be
 
@@ -78,6 +79,7 @@ class Device(Struct, frozen=True):
     ready_conditions: tuple[str, ...] = ()  # all must be true before its pod is bound
     failure_conditions: tuple[str, ...] = ()
     gpu: GpuPart | None = None
+    server: Server | None = None  # set where it stands for a remote server, which no DRA claim can have
 
 
 class Pool(Struct, frozen=True):

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from aliquot.model.cards import CardKind, Mode
+from aliquot.model.cards import Card, CardKind, Mode
 
 
 class Operator(StrEnum):
@@ -148,14 +148,16 @@ class CardFilter(Struct, frozen=True, cache_hash=True):
     models: ModelFilter = ModelFilter()
     use_uuids: frozenset[str] = frozenset()
     avoid_uuids: frozenset[str] = frozenset()
-    modes: frozenset[Mode] = frozenset({Mode.SLICED, Mode.MPS})
+    modes: frozenset[Mode] = frozenset({Mode.SLICED, Mode.MPS, Mode.MIG})
     kinds: frozenset[CardKind] | None = None  # set where a queue's limits leave the pod only some
 
     @property
     def names_cards(self) -> bool:
         return bool(self.use_uuids or self.avoid_uuids)
 
-    def allows_uuid(self, uuid: str | None) -> bool:
-        if uuid is None:
+    def allows_uuid(self, card: Card) -> bool:
+        """A MIG instance also goes by its parent's."""
+        if card.uuid is None or not self.names_cards:
             return not self.names_cards
-        return (not self.use_uuids or uuid in self.use_uuids) and uuid not in self.avoid_uuids
+        uuids = {card.uuid, card.parent}
+        return not (self.use_uuids and uuids.isdisjoint(self.use_uuids)) and uuids.isdisjoint(self.avoid_uuids)

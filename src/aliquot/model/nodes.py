@@ -31,3 +31,4 @@ class Node(Struct, frozen=True):
     cordoned: bool = False
     service: Service = Service.SLICES
     service_note: str = ""  # why the service is less than SLICES
+    endpoint: str = ""  # where it serves its cards over the network, if it does

@@ -13,6 +13,7 @@ from aliquot.model.jobs import Job
 from aliquot.model.nodes import CPU
 from aliquot.model.policy import Preference
 from aliquot.model.refusals import Refusal
+from aliquot.model.servers import Server, ServerWish
 
 
 class Shape(Struct, frozen=True, cache_hash=True):
@@ -25,12 +26,17 @@ class Shape(Struct, frozen=True, cache_hash=True):
     same_numa: bool = False  # each container's cards share a NUMA node
     unshared: bool = False  # each container wants cards that nothing else uses yet
     preference: Preference = Preference()
-    claims: tuple[ClaimSpec, ...] = ()
+    claims: tuple[ClaimSpec, ...] = ()  # the last may be for a remote server
     claim_budget: tuple[tuple[str, int], ...] = ()  # set where limits leave its claims only so much GPU, by model
 
     @property
     def cpu_milli(self) -> int:
         return next((amount for name, amount in self.resources if name == CPU), 0)
+
+    @property
+    def server(self) -> ServerWish | None:
+        requests = self.claims[-1].requests if self.claims else ()
+        return requests[0][0].devices.server if requests else None
 
     @property
     def most_cards(self) -> int:
@@ -80,6 +86,7 @@ class Pod(Struct, frozen=True):
     name: str
     shape: Shape
     askers: tuple[str, ...] = ()  # the container behind each of `shape.asks`
+    remote_askers: tuple[str, ...] = ()  # likewise, behind each ask of `shape.server`
     containers: tuple[str, ...] = ()  # all of them, init containers first
     labels: dict[str, str] = {}
     priority: int = 0
@@ -114,6 +121,16 @@ class Pod(Struct, frozen=True):
     def job_key(self) -> str:
         return self.job.key or self.uid
 
+    @property
+    def resource_claims(self) -> tuple[str, ...]:
+        """Those of its claims that are ResourceClaims."""
+        return self.claims[:-1] if self.remote_askers else self.claims
+
+    @property
+    def server(self) -> Server | None:
+        allocation = self.allocations.get(self.claims[-1]) if self.remote_askers else None
+        return allocation.results[0].server if allocation else None
+
     def placed(
         self, node: str, grants: Grants, state: State, time: float, allocations: dict[str, Allocation] | None = None
     ) -> "Pod":
@@ -135,6 +152,11 @@ class Placement(Struct, frozen=True):
     pod: Pod
     node: str
     grants: Grants
+
+    @property
+    def claims(self) -> dict[str, Allocation]:
+        """The devices of its ResourceClaims."""
+        return {key: each for key, each in self.pod.allocations.items() if not any(r.server for r in each.results)}
 
     @classmethod
     def of(cls, pod: Pod) -> "Placement":

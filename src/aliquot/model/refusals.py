@@ -47,9 +47,11 @@ class Reason(StrEnum):
     GPU_MODEL = "GpuModel"
     GPU_UUID = "GpuUuid"
     GPU_ONLY_BY_CLAIM = "GpuOnlyByClaim"
+    GPU_ONLY_REMOTE = "GpuOnlyRemote"
     GPU_MODE = "GpuMode"
     GPU_UNHEALTHY = "GpuUnhealthy"
     GPU_CORDONED = "GpuCordoned"
+    GPU_PROFILE = "GpuProfile"
     GPU_SIZE_UNKNOWN = "GpuSizeUnknown"
     GPU_SLOTS = "GpuSlots"
     GPU_MEMORY = "GpuMemory"
@@ -64,6 +66,10 @@ class Reason(StrEnum):
     DEVICE_TAINT = "DeviceTaint"
     DEVICE_BUSY = "DeviceBusy"
     DEVICE_TOGETHER = "DeviceTogether"
+    # Remote servers.
+    SERVER_MISSING = "ServerMissing"
+    SERVER_SIZE = "ServerSize"
+    SERVER_BUSY = "ServerBusy"
 
     @property
     def is_about_capacity(self) -> bool:

@@ -6,12 +6,13 @@ from typing import NamedTuple, Self
 from aliquot.cluster.plan import gpu_figures
 from aliquot.engine.engine import Engine
 from aliquot.engine.holdings import Loads
-from aliquot.manifests import hami_scheduler, hami_series, kai_series
+from aliquot.manifests import hami_scheduler, hami_series, kai_series, lupine, remote_series
 from aliquot.manifests.series import Page
 from aliquot.model.cards import ALL_CORES, Card, Load
 from aliquot.model.nodes import Node
 from aliquot.model.pods import Pod
 from aliquot.model.queues import Amounts, NamespaceQuota, QueueFigures
+from aliquot.model.servers import Server
 
 _QUEUE_MEANINGS = {
     "quota": "Cards that the queue is guaranteed.",
@@ -29,20 +30,35 @@ class _NodeBooks(NamedTuple):
     loads: Mapping[str, Loads]
 
 
+class _ServerBooks(NamedTuple):
+    server: Server
+    holders: list[Pod]
+    in_local_use: bool
+
+
 class Books(NamedTuple):
     nodes: Sequence[_NodeBooks] = ()
     queues: Sequence[QueueFigures] = ()
     usage: Mapping[str, Amounts] | None = None
     quotas: Sequence[tuple[NamespaceQuota, Load]] = ()
+    servers: Sequence[_ServerBooks] = ()
 
     @classmethod
     def of(cls, engine: Engine) -> Self:
         nodes = [
             _NodeBooks(account.node, list(account.actual()[1]), dict(account.pods), dict(account.loads))
             for account in engine.ledger.accounts()
-            if account.node and account.cards
+            if account.node and account.cards and not account.is_server
         ]
-        return cls(nodes, engine.queue_figures(), engine.quotas.usage, engine.quotas.namespace_figures())
+        stock, quotas = engine.stock, engine.quotas
+        servers = {
+            server.name: _ServerBooks(server, [], server.name in stock.servers_in_local_use)
+            for server in stock.inventory.servers()
+        }
+        for (_, name), pod in stock.holders(lupine.DRIVER):
+            if name in servers and not pod.state.is_kept:
+                servers[name].holders.append(pod)
+        return cls(nodes, engine.queue_figures(), quotas.usage, quotas.namespace_figures(), list(servers.values()))
 
     def page(self, *, hami: bool) -> Page:
         page = Page()
@@ -54,6 +70,8 @@ class Books(NamedTuple):
             for key, cards in gpu_figures(figures).items():
                 page.add(f"aliquot_queue_gpu_{key}_cards", _QUEUE_MEANINGS[key], {"queue": name}, cards)
             kai_series.add_queue(page, figures, (self.usage or {}).get(name))
+        for server, holders, in_local_use in self.servers:
+            remote_series.add_server(page, server, holders, in_local_use=in_local_use, hami=hami)
         if hami:
             self._add_hami(page)
         return page

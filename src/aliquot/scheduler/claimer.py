@@ -59,10 +59,10 @@ class Claimer:
         """Called as soon as the placement is decided, while the claims are still those that it was decided on."""
         assert entry.held is not None
         stand_in = self._devices.stand_in(entry.held)
-        if not (entry.held.pod.claims or stand_in or entry.stand_in or entry.ref.uid in self._devices.stand_ins):
+        if not (entry.held.claims or stand_in or entry.stand_in or entry.ref.uid in self._devices.stand_ins):
             bind(entry)
             return
-        uids = {key: self._devices.claims[key].metadata.uid for key in entry.held.pod.claims}
+        uids = {key: self._devices.claims[key].metadata.uid for key in entry.held.claims}
         self.busy += 1
         tasks.create_task(self._carry_out(entry, uids, stand_in, bind))
 

@@ -49,7 +49,7 @@ class Sweeper:
         changes = [self.discard(stand_in, guard)] if stand_in else []
         changes += [
             self._writer.change(key, _Release(entry.ref.uid, guard, unused_too=unused_too))
-            for key in entry.pod.claims
+            for key in entry.pod.resource_claims
             if key != stand_in
         ]
         for outcome in await asyncio.gather(*changes, return_exceptions=True):

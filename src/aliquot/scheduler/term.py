@@ -14,6 +14,7 @@ from aliquot.scheduler.binder import Binder
 from aliquot.scheduler.claim_writer import ClaimWriter
 from aliquot.scheduler.claimer import Claimer
 from aliquot.scheduler.evictor import Evictor
+from aliquot.scheduler.lost_servers import report_lost_servers
 from aliquot.scheduler.metrics import Metrics
 from aliquot.scheduler.queue_status import QueueStatus
 from aliquot.scheduler.recall import Recall
@@ -84,6 +85,7 @@ class Term:
             tasks.create_task(self.reporter.run())
             tasks.create_task(QueueStatus(self._api, tracker, self._half_life, self._may_write).run())
             tasks.create_task(Recall(self._api, tracker, self.reporter, self._metrics, self._may_write).run())
+            tasks.create_task(report_lost_servers(tracker, self.reporter))
             self.deciding = True
             self._metrics.leader.set(1)
             log.info("scheduling", extra={"pods": len(tracker.engine.pods), "waiting": len(tracker.unbound)})

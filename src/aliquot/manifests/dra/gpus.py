@@ -1,11 +1,11 @@
 """Works out which card each device of a GPU driver is, or is a part of, and how large a part."""
 
-import re
 from collections.abc import Iterable, Sequence
 
 from msgspec import structs
 
 from aliquot.manifests.dra.pools import CounterId
+from aliquot.manifests.mig import size_in_name
 from aliquot.model.cards import MAX_CARD_MIB, MILLION
 from aliquot.model.devices import BILLION, Device, DeviceId, Draw, GpuPart, qualified
 
@@ -16,7 +16,6 @@ _ADDRESSES = ("parentPciAddr", "pciAddr", "pciAddress", "resource.kubernetes.io/
 _MEMORIES = ("memory", "addressableMemory")
 _MIG_MEMORY_SLICES = 8
 _MIB = BILLION << 20
-_GIB = BILLION << 30
 
 
 def with_cards(devices: Sequence[Device]) -> tuple[Device, ...]:
@@ -83,8 +82,8 @@ def _card_size(siblings: Sequence[Device], model: str) -> int:
     if not any(map(_is_partition, siblings)):
         return 0
     listed = sum(map(_memory, siblings))
-    if named := re.search(r"([0-9]{1,4}) ?GB", model):
-        return max(int(named[1]) * _GIB, listed)
+    if named := size_in_name(model):
+        return max(named * _MIB, listed)
     slices = sum(name.startswith("memorySlice") for device in siblings for name in device.capacity)
     return max(listed * _MIG_MEMORY_SLICES // slices, listed) if slices else listed
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from msgspec import structs
 
-from aliquot.manifests import native, nvidia
+from aliquot.manifests import mig, native, nvidia
 from aliquot.manifests.dra.gpus import NVIDIA
 from aliquot.model.cards import MAX_CARDS_PER_NODE, MILLION, Card, Mode
 from aliquot.model.claims import DeviceSelector, SelectorError
@@ -37,14 +37,17 @@ def with_published_cards(node: Node, devices: list[Device], on_request: Iterable
     """`on_request` names the cards that `nvidia.com/gpu` can reach by a claim. None if no class declares it."""
     published = _cards(devices)
     has_plugin = any(node.allocatable.get(resource) for resource in (nvidia.GPU, native.SLOT))
-    own = [card for card in node.cards if has_plugin or card.uuid]
-    keys = {card.uuid for card in own} & published.keys()
+    has_plugin |= mig.is_partitioned(node.allocatable)
+    own = [card for card in node.cards if has_plugin or (card.uuid and not card.profile)]
     # NVIDIA's plugin names no card, so its cards are taken to be the driver's, in order.
     unnamed = iter(dict.fromkeys(d.gpu.card for d in devices if d.gpu and d.id.driver == NVIDIA))
-    cards = [
-        structs.replace(card, claim_key=card.uuid if card.uuid in keys else "" if card.uuid else next(unnamed, ""))
-        for card in own
-    ]
+
+    def key_of(card: Card) -> str:
+        if uuid := card.parent or card.uuid:
+            return uuid if uuid in published else ""
+        return "" if card.profile else next(unnamed, "")
+
+    cards = [structs.replace(card, claim_key=key_of(card)) for card in own]
     for key in {card.claim_key for card in cards}:
         published.pop(key, None)
     first = max((card.index for card in cards), default=-1) + 1

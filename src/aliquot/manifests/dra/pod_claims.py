@@ -69,8 +69,8 @@ def with_claims(pod: Pod, references: References, find: Find) -> Pod:
         pod = _served_by_claim(pod)
     return structs.replace(
         pod,
-        shape=_shape(pod.shape, tuple(specs.values())),
-        claims=tuple(f"{pod.namespace}/{name}" for name in specs),
+        shape=_shape(pod.shape, (*specs.values(), *pod.shape.claims)),
+        claims=(*(f"{pod.namespace}/{name}" for name in specs), *pod.claims),
         blocked=pod.blocked or (refusal if pod.state is State.WAITING else None),
         movable=pod.movable and refusal is None,
     )
