@@ -234,3 +234,12 @@ def test_a_pod_that_runs_by_such_a_claim_is_counted_once():
     )
     result = plan(DECLARING, dra_node("d", 2), queue("q"), old, made, asking("p"))
     assert (result.devices("p"), result.queues["q"]["allocated"]) == (["container-0-request-0:gpu-0"], 1)
+
+
+@pytest.mark.parametrize("listed", [True, False])
+def test_a_partition_costs_no_more_while_its_pool_is_incomplete_or_gone(listed):
+    part = resource_slice("d", mig("d", 0, "1g10gb-0", "10Gi", consuming("yet-to-come", memory="10Gi")), count=2)
+    result = plan(
+        CLASSES, bare_node("d"), [part] * listed, queue("q"), holding("p", "d", "gpu-0-mig-1g10gb-0", queue="q")
+    )
+    assert result.queues["q"]["allocated"] == 0.125

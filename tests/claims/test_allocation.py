@@ -365,3 +365,41 @@ def test_a_hopeless_search_is_cut_short():
     assert (
         plan(CLASSES, bare_node("a"), ports, wanting("p", x=wish(of=NIC, count=16))).why("p").startswith("SearchLimit")
     )
+
+
+def test_the_order_of_requests_does_not_exhaust_the_search():
+    cards = resource_slice("a", *(gpu("a", at, **{ROOT: f"pci{at}"}) for at in range(8)))
+    ports = resource_slice("a", *(device(f"eth-{at}", **{ROOT: f"pci{at}"}) for at in range(2, 8)), driver=NIC)
+    requests = {f"g{at}": wish() for at in range(6)} | {f"n{at}": wish(of=NIC) for at in range(6)}
+    pairs = [{"requests": [f"g{at}", f"n{at}"], "matchAttribute": ROOT} for at in range(6)]
+    given = plan(CLASSES, bare_node("a"), cards, ports, wanting("p", constraints=pairs, **requests)).devices("p")
+    assert [entry.partition(":")[0] for entry in given] == list(requests)
+    assert [entry[-1] for entry in given[:6]] == [entry[-1] for entry in given[6:]]
+
+
+def test_an_earlier_request_leaves_the_device_that_a_first_alternative_needs():
+    cards = resource_slice("a", gpu("a", 0, fast=True), gpu("a", 1, fast=False))
+    second = either(fast=wish(f"device.attributes['{GPU}'].fast"), any=wish())
+    result = plan(CLASSES, bare_node("a"), cards, wanting("p", first=wish(), second=second))
+    assert result.devices("p") == ["first:gpu-1", "second/fast:gpu-0"]
+
+
+def test_a_partition_goes_where_it_rules_out_the_fewest_others():
+    places = {"small-0": {"low": 1}, "small-1": {"high": 1}, "large": {"low": 1}}
+    devices = [
+        mig("a", 0, name, "40Gi" if name == "large" else "10Gi", consuming("c", **n)) for name, n in places.items()
+    ]
+    cards = resource_slice("a", *devices, sharedCounters=[counter_set("c", low=1, high=1)])
+    pods = [*wanting("p", card=wish(of="mig.nvidia.com")), *wanting("q", card=wish(LARGE, of="mig.nvidia.com"))]
+    assert len(plan(CLASSES, bare_node("a"), cards, pods).placed) == 2
+
+
+def test_a_capacity_may_be_named_with_its_domain():
+    assert plan(
+        CLASSES, dra_node("a", 1), wanting("p", card=wish(capacity={"requests": {f"{GPU}/memory": "8Gi"}}))
+    ).placed
+
+
+def test_each_of_several_pods_that_wait_alike_is_told_of_its_own_claim():
+    result = plan(CLASSES, bare_node("a"), template("one"), *(claiming(name, templates=["one"]) for name in "pq"))
+    assert [result.why(name).split()[3] for name in "pq"] == ["p-one", "q-one"]

@@ -10,6 +10,7 @@ from tests.support.claims import (
     device,
     device_class,
     dra_node,
+    either,
     gpu_class,
     holding,
     resource_slice,
@@ -141,3 +142,28 @@ def test_a_claim_is_moved_to_make_room_for_a_larger_one():
     result = plan(cluster, *scattered, wanting("p", "a", card=wish(count=2)))
     assert (result.evicted, result.node("p")) == ({"on-d": "consolidate"}, "d")
     assert result.json["evictions"][0]["message"].endswith("a place is kept for its successor on e")
+
+
+@pytest.mark.parametrize("small", [dra_node("d", 4, room={"cpu": 6}), dra_node("d", 2)], ids=["cpu", "cards"])
+def test_a_gang_takes_its_shared_claim_to_a_node_where_all_of_it_fits(small):
+    members = [claiming(f"g-{at}", "c", templates=["one"], group="g", cpu=4) for at in range(2)]
+    result = plan(gpu_class(), small, dra_node("e", 4), pod_group("g", 2), claim("c"), template("one"), members)
+    assert list(map(result.node, result.placed)) == ["e", "e"]
+
+
+def test_nobody_is_evicted_for_a_pod_that_would_make_a_shared_claim_firm_beyond_quota():
+    cluster = [gpu_class(), queue("a", 0), *dra_node("d", 1, room={"cpu": 4}), *holding("c", "d", "gpu-0", queue="a")]
+    victim = started(asking("victim", "a", gpu=0, cpu=4, on="d"))
+    result = plan(cluster, victim, claiming("p", "c", queue="a", priority=100, cpu=4))
+    assert (result.evicted, result.pending["p"]["reason"]) == ({}, "QueueQuota")
+
+
+def test_a_queue_reclaims_for_the_alternative_that_is_within_its_share():
+    result = plan(TEAMS, dra_node("d", 2), A_HAS_BOTH, wanting("p", "b", card=either(two=wish(count=2), one=wish())))
+    assert (len(result.evicted), result.devices("p")) == (1, ["card/one:gpu-1"])
+
+
+def test_a_guest_that_pays_nothing_for_a_claim_does_not_shield_it():
+    guest = started(claiming("guest", "c", on="d", queue="guests"))
+    cluster = [gpu_class(), queue("a"), queue("b", 1), queue("guests"), *dra_node("d", 1), *sharers(0), guest]
+    assert plan(cluster, wanting("p", "b")).evicted == {"s-0": "reclaim", "guest": "reclaim"}

@@ -1,5 +1,7 @@
 """Claims on a real API server, with the real claim controller."""
 
+import time
+
 import pytest
 
 from aliquot.manifests.queues import queue_definition
@@ -13,6 +15,7 @@ from tests.support.claims import (
     device,
     device_class,
     dra_node,
+    gpu,
     gpu_class,
     label_in,
     resource_slice,
@@ -23,7 +26,7 @@ from tests.support.claims import (
 from tests.support.cluster import CLAIMS, PODS, eventually
 from tests.support.objects import bare_node, container, node, pod
 from tests.support.peer import claim_controller
-from tests.support.teams import queue
+from tests.support.teams import pod_group, priority_class, queue
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -239,3 +242,32 @@ def test_a_plain_request_on_a_dra_node_gets_a_claim_or_the_reason(cluster, proxy
     denial.times = 0
     assert node_of(cluster, "second") == "n"
     assert "extendedResourceClaimStatus" not in cluster.pod("second")["status"]
+
+
+def test_a_gang_member_whose_claim_is_deleted_under_its_write_waits(cluster, proxy, start_scheduler):
+    cluster.define_loosely("scheduling.run.ai/v2alpha2", "PodGroup")
+    members = [item for name in "pq" for item in wanting(name, terms={"group": "g"})]
+    cluster.create(gpu_class(), *dra_node("d", 2), pod_group("g", 2), *members)
+    held, slow = proxy.inject("resourceclaims/q", hold=True), proxy.inject("pods/q/status", hold=True)
+    scheduler = start_scheduler(proxy)
+    assert held.reached.wait(60)
+    cluster.request("DELETE", f"{CLAIMS}/q")
+    held.release.set()
+    assert slow.reached.wait(60)
+    time.sleep(1)  # past its back-off, with no newer version of the pod to prompt a second look
+    slow.release.set()
+    cluster.condition("q", "its claim q does not exist")
+    assert scheduler.process.poll() is None
+
+
+def test_a_nominee_whose_device_is_tainted_goes_elsewhere(cluster, start_scheduler):
+    cluster.request("POST", "/apis/scheduling.k8s.io/v1/priorityclasses", priority_class("urgent", 50), allow=[409])
+    cluster.create(gpu_class(), *dra_node("d", 1), *wanting("old"))
+    start_scheduler(cluster)
+    node_of(cluster, "old")
+    cluster.create(*wanting("p", terms={"spec": {"priorityClassName": "urgent"}}))
+    eventually(lambda: cluster.pod("p")["status"].get("nominatedNodeName"))
+    worn = gpu("d", 0, fields={"taints": [{"key": "worn", "effect": "NoSchedule"}]})
+    cluster.request("PATCH", f"/apis/resource.k8s.io/v1/resourceslices/d-{GPU}", {"spec": {"devices": [worn]}})
+    cluster.create(*dra_node("e", 1))
+    assert node_of(cluster, "p") == "e"

@@ -90,7 +90,7 @@ def make_plan(inputs: Inputs, now: datetime, options: Options, *, fair_over_time
     after = _after(engine, evictions)
     unplaced = [uid for uid in engine.waiting if uid not in after]
     pending = [
-        Waiting(pod, why.refusal.reason, describe(why.about, why.refusal))
+        Waiting(pod, why.refusal.reason, describe(why.subject_for(pod), why.refusal))
         for why in engine.refusals(unplaced)
         for pod in why.pods
     ]

@@ -26,7 +26,7 @@ _SHIELDED = (
 
 
 def describe(pod: Pod, refusal: Refusal) -> str:
-    if text := _about_pod(refusal) or _about_queue(refusal) or _about_gang(pod, refusal):
+    if text := _about_pod(pod, refusal) or _about_queue(refusal) or _about_gang(pod, refusal):
         return text
     text = describe_server_shortfall(pod, refusal) or describe_shortfall(pod, refusal)
     if refusal.scope:
@@ -76,10 +76,12 @@ def _noun(millionths: int) -> str:
     return " card" if cards(millionths) == "1" else " cards"
 
 
-def _about_pod(refusal: Refusal) -> str | None:
+def _about_pod(pod: Pod, refusal: Refusal) -> str | None:
     match refusal.reason:
-        case Reason.INVALID | Reason.NO_SLOT | Reason.GROUP_INVALID | Reason.CLAIM_NOT_READY | Reason.DEVICE_SELECTOR:
+        case Reason.INVALID | Reason.NO_SLOT | Reason.GROUP_INVALID | Reason.CLAIM_NOT_READY:
             return refusal.subject
+        case Reason.DEVICE_SELECTOR if refusal.request:
+            return f"its claim {pod.claims[refusal.request[0]].partition('/')[2]} cannot be tried: {refusal.subject}"
         case Reason.UNSUPPORTED:
             return f"needs {refusal.subject}, which Aliquot does not support yet"
         case Reason.GATED:
@@ -117,7 +119,9 @@ def _about_gang(pod: Pod, refusal: Refusal) -> str | None:
             needed = plural(refusal.bound, refusal.subject)
             return f"its gang, {refusal.scope}, has {refusal.held} of the {needed} that it needs"
         case Reason.GANG_DOES_NOT_FIT if refusal.cause:
-            return f"{needs}, and there is room for {refusal.available}; then {pod.name} {describe(pod, refusal.cause)}"
+            cause = describe(pod, refusal.cause)
+            lead = f"then {pod.name}" if cause.startswith(("needs", "fits", "does")) else f"then, for {pod.name},"
+            return f"{needs}, and there is room for {refusal.available}; {lead} {cause}"
         case Reason.TOPOLOGY:
             return f"{needs} within one {refusal.subject}, and the best has room for {refusal.available}"
         case Reason.ROOM_RESERVED:

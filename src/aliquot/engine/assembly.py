@@ -6,18 +6,22 @@ How a single pod finds room is left to a `Seat`, so the same walk places a job n
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+import numpy as np
+
 from aliquot.engine.columns import Mask
 from aliquot.engine.crew import Crew
 from aliquot.engine.topology import Topology
 from aliquot.engine.world import World
 from aliquot.model.cards import MILLION, WHOLE_CARD
 from aliquot.model.jobs import Part
+from aliquot.model.nodes import CPU, MEMORY, PODS
 from aliquot.model.pods import LEADER_RANK, Pod, Shape
 
 Seat = Callable[[Pod, Mask | None], bool]  # puts the pod on one of the allowed nodes, or changes nothing
 _Item = TypeVar("_Item", Pod, Part)
 
 _MOST_ORDERS = 6
+_MOST_ANCHORS = 64
 _SPARE_SEATS = 2000  # tries beyond a few for each pod
 
 
@@ -29,6 +33,8 @@ class Assembly:
         self._crew = crew
         self._seat_one = seat
         self._makes_room = makes_room
+        self._anchor: str | None = None
+        self._too_full: Mask | None = None
         self._steps = _SPARE_SEATS + _MOST_ORDERS * len(crew.pods)
         self._placed_before = sum(crew.placed.values())
 
@@ -44,10 +50,26 @@ class Assembly:
             return False
         gpu = None if self._makes_room else 0 if stands or part.parts else self._whole_cards(part) * MILLION
         for domain in self._topology.domains(crew, part, allowed, gpu):
-            with self._world.what_if() as trial:
-                if self._one_more(part, domain) if stands else self._fill(part, domain):
-                    return trial.keep()
+            for _ in range(_MOST_ANCHORS):
+                with self._world.what_if() as trial:
+                    if self._one_more(part, domain) if stands else self._fill(part, domain):
+                        return trial.keep()
+                if not self._lift_anchor():
+                    break
+            self._too_full = None
         return False
+
+    def _lift_anchor(self) -> bool:
+        """A shared claim ties its pods to the first one's node. If not all fit there, a roomier one is tried."""
+        anchor, self._anchor = self._anchor, None
+        if anchor is None:
+            return False
+        columns, row = self._world.ledger.soon, self._world.ledger.account(anchor).row
+        free_cards = (columns.cards(np.arange(columns.height)).free_share()).sum(axis=1)
+        rooms = (free_cards, *map(columns.free, (CPU, MEMORY, PODS)))
+        no_roomier: Mask = np.all([room <= room[row] for room in rooms], axis=0)
+        self._too_full = no_roomier if self._too_full is None else self._too_full | no_roomier
+        return True
 
     def _whole_cards(self, leaf: Part) -> int:
         """The fewest that its minimum needs: enough to pass over the domains that are plainly too full."""
@@ -115,7 +137,12 @@ class Assembly:
 
     def _seat(self, pod: Pod, allowed: Mask | None) -> bool:
         self._steps -= 1
+        anchors = any(each.allocation is None and each.is_shared for each in self._world.stock.of(pod))
+        if anchors and self._too_full is not None:
+            allowed = ~self._too_full if allowed is None else allowed & ~self._too_full
         if self._steps < 0 or not self._seat_one(pod, allowed):
             return False
+        if anchors:
+            self._anchor = self._world.pods[pod.uid].node
         self.most_seated = max(self.most_seated, sum(self._crew.placed.values()) - self._placed_before)
         return True

@@ -97,6 +97,12 @@ def with_claims(charge: Charge, costs: Sequence[tuple[str, int]], *, firm: bool)
     return charge._replace(figures=tuple(figures), models=(*charge.models, *costs))
 
 
+def made_firm(charge: Charge, gpu: int) -> Charge:
+    figures = list(charge.figures)
+    figures[FIRM + Resource.GPU] += gpu
+    return charge._replace(figures=tuple(figures))
+
+
 def on_model(models: Iterable[tuple[str, int]], name: str) -> int:
     return sum(cost for model, cost in models if names_model(name, model))
 

@@ -81,7 +81,10 @@ class Evicting:
             with world.what_if():
                 drainer = Drainer(world, ends=lambda _: True)
                 fits = Assembly(world, self._topology, crew, drainer, makes_room=True).step()
-            beyond_nodes = len(crew.pods) > len(pods) or world.stock.holdings or any(map(world.repellers.barred, pods))
+            joins = any(world.stock.allocation(key) for pod in pods for key in pod.claims)
+            beyond_nodes = (
+                len(crew.pods) > len(pods) or joins or world.stock.lasting or any(map(world.repellers.barred, pods))
+            )
             if not fits and beyond_nodes:
                 return False  # the verdict rests on more than the nodes, so it is not kept
             self._could_fit[key] = fits

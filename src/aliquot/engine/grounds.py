@@ -1,7 +1,7 @@
 """On what grounds one job may evict others: consolidation, reclaim and preemption. docs/gangs.md has the rules."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from fractions import Fraction
 
 from aliquot.engine.charges import MIB
@@ -21,6 +21,7 @@ class Grounds(ABC):
     """For one attempt by one job. `remind` is told the times at which a refusal here would end."""
 
     action: Action
+    is_frugal = False  # the job has these grounds only with the cheapest alternatives of its claims
 
     def __init__(self, world: World, crew: Crew, demand: Amounts, remind: Callable[[float], None]) -> None:
         self._world = world
@@ -134,21 +135,29 @@ class Reclaim(Grounds):
         super().__init__(world, crew, demand, remind)
         quotas = self._quotas
         self._path = self._tree.path(self._queue)
+        if self._path and world.stock.holdings and not self._is_within_share(demand):
+            least = world.least_demand(crew.next_pods())
+            self.is_frugal, self._demand = least != demand, (demand := least)
         after = {name: plus(quotas.held(name), demand) for name in self._path}
         self._within_quota = frozenset(name for name in self._path if within(after[name], quotas.quota(name)))
         self.entitled = False
         if self._path:
             leaf = self._tree.queues[self._path[0]]
             has_claim = any(wanted and terms.is_set for wanted, terms in zip(demand, leaf.allowances, strict=True))
-            self.entitled = has_claim and within(after[leaf.name], self._fair_share(leaf.name))
+            self.entitled = has_claim and self._is_within_share(demand)
 
     @property
     def key(self) -> Hashable:
         return self.action, self._queue, self._within_quota
 
     def shelves(self) -> Iterator[dict[str, Pod]]:
-        for queue in self.rivals_over():
+        over = self.rivals_over()
+        for queue in over:
             yield from filter(None, self._world.evictable.get(queue, {}).values())
+        shared = (each for each in self._world.stock.shared.values() if each.payer and each.payer.job.queue in over)
+        sharers = (pod for each in shared for pod in each.placed.values() if pod.state is State.RUNNING)
+        if guests := {pod.uid: pod for pod in sharers if pod.job.queue not in over}:
+            yield guests
 
     def rivals_over(self) -> list[str]:
         """The queues that the job may reclaim from."""
@@ -169,7 +178,9 @@ class Reclaim(Grounds):
         taken: dict[str, Amounts] = {}
         # Each lot must find its side still above what it is due. Smallest first gives that its best chance.
         ordered = sorted(lots, key=lambda lot: (self._world.demand(lot), lot[0].job.queue))
-        return all(self._take(lot, taken) for lot in ordered)
+        going = {pod.uid for lot in lots for pod in lot} if self._world.stock.shared else ()
+        riders = [lot for lot in lots if going and all(self._rides_with(pod, going) for pod in lot)]
+        return all(self._take(lot, taken) for lot in ordered if lot not in riders)
 
     def _take(self, lot: list[Pod], taken: dict[str, Amounts]) -> bool:
         queue = lot[0].job.queue or ""
@@ -207,6 +218,14 @@ class Reclaim(Grounds):
             None if quota is None and resource != Resource.GPU else share
             for resource, (share, quota) in enumerate(pairs)
         )
+
+    def _is_within_share(self, demand: Amounts) -> bool:
+        return within(plus(self._quotas.held(self._path[0]), demand), self._fair_share(self._path[0]))
+
+    def _rides_with(self, pod: Pod, payers: Container[str]) -> bool:
+        """Whether it pays for no GPU, and shares a claim that one of these pods pays for."""
+        paid = (each.payer and each.payer.uid in payers and each.costs for each in self._world.stock.of(pod))
+        return any(paid) and not self._world.demand([pod])[Resource.GPU]
 
     def _is_rival(self, queue: str | None) -> bool:
         # Pods may still run in a queue that has since been given children.

@@ -1,17 +1,21 @@
 """The published devices, and which of them each request accepts, whoever holds them."""
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from aliquot.engine.usage import Use, use_of
 from aliquot.model.cards import MILLION
-from aliquot.model.claims import DeviceFilter, DeviceSelector, SelectorError
-from aliquot.model.devices import Device, DeviceId, Pool, PoolId
-from aliquot.model.filters import Taint, reaches, tolerated
+from aliquot.model.claims import Alternative, DeviceFilter, DeviceSelector, SelectorError
+from aliquot.model.devices import Device, DeviceId, Pool, PoolId, qualified
+from aliquot.model.filters import NodeTerm, Taint, reaches, tolerated
 from aliquot.model.nodes import Node
 from aliquot.model.servers import Server
 
 _MOST_CELLS = 1 << 18
+_MOST_ATTACHED_OFFERS = 4096
+
+_Reach = tuple[NodeTerm, ...] | None
 
 
 class Offer(NamedTuple):
@@ -41,6 +45,8 @@ class Inventory:
         self._places: dict[str | None, dict[PoolId, list[Device]]] = {}
         self._offers: dict[str | None, dict[DeviceFilter, Offer]] = {}
         self._cells = 0
+        self._reaches: list[_Reach] = []  # of the attached devices, each once
+        self._attached_offers: dict[tuple[DeviceFilter, tuple[_Reach, ...]], Offer] = {}
 
     @property
     def places(self) -> Iterable[str | None]:
@@ -70,6 +76,9 @@ class Inventory:
                 places.add(device.node)
         for place in places:
             self._cells -= len(self._offers.pop(place, ()))
+        if None in places:
+            self._reaches = list(dict.fromkeys(device.reach for device in self.devices_in(None)))
+            self._attached_offers.clear()
         self.attached_gpu += _attached_gpu(pool or Pool(())) - _attached_gpu(before)
         self.version += 1
         return places
@@ -86,18 +95,24 @@ class Inventory:
 
     def offer_on(self, wish: DeviceFilter, node: Node) -> Offer:
         """The node's own devices, then those that it can reach."""
-        own, attached = self.offer(wish, node.name), self.offer(wish, None)
-        if attached.tainted or attached.withheld or attached.error:
-            attached = self._match(wish, self._within_reach(node))
-        elif not attached.usable:
+        own = self.offer(wish, node.name)
+        if None not in self._places:
             return own
-        usable = (use for use in attached.usable if use.device and reaches(use.device.reach, node.name, node.labels))
+        within = tuple(reach for reach in self._reaches if reaches(reach, node.name, node.labels))
+        if (attached := self._attached_offers.get((wish, within))) is None:
+            if len(self._attached_offers) > _MOST_ATTACHED_OFFERS:
+                self._attached_offers.clear()
+            self._attached_offers[wish, within] = attached = self._match(wish, self._within_reach(node))
         return Offer(
-            (*own.usable, *usable),
+            own.usable + attached.usable,
             own.tainted + attached.tainted,
             own.withheld + attached.withheld,
             own.error or attached.error,
         )
+
+    def is_enough(self, alternative: Alternative, node: Node) -> bool:
+        usable = self.offer_on(alternative.devices, node).usable
+        return len(usable) >= (alternative.count or 1) or any(use.consumed is not None for use in usable)
 
     def unsettled_pool(self, node: Node) -> str:
         """What is wrong with a pool that the node can reach. While there is one, nobody knows what "all" means."""
@@ -119,7 +134,9 @@ class Inventory:
 
     def _match(self, wish: DeviceFilter, devices: Iterable[Device]) -> Offer:
         usable, tainted, withheld = [], [], []
+        rivals = Counter[Hashable]()  # by counter, the devices that need most of it
         for device in devices:
+            rivals.update(draw.counter for draw in device.counters if 2 * draw.amount > draw.limit)
             if (wish.server is None) != (device.server is None):
                 continue
             try:
@@ -135,7 +152,8 @@ class Inventory:
                 tainted.append(taint)
             else:
                 usable.append(use)
-        return Offer(tuple(sorted(usable, key=_least_wasteful)), tuple(tainted), tuple(withheld))
+        usable.sort(key=lambda use: (*_least_wasteful(use), sum(rivals[draw.counter] for draw in use.counters)))
+        return Offer(tuple(usable), tuple(tainted), tuple(withheld))
 
 
 def _passes(selectors: tuple[DeviceSelector, ...], device: Device) -> bool:
@@ -146,11 +164,13 @@ def _use_for(wish: DeviceFilter, device: Device) -> Use | None:
     """None if the device has too little of a capacity, even when idle."""
     if wish.server and device.server and not wish.server.accepts(device.server):
         return None
-    if any(name not in device.capacity or amount > device.capacity[name].value for name, amount in wish.capacity):
+    published = {qualified(device.id.driver, name): name for name in device.capacity} if wish.capacity else {}
+    requested = {published.get(qualified(device.id.driver, name), name): amount for name, amount in wish.capacity}
+    if any(name not in device.capacity or amount > device.capacity[name].value for name, amount in requested.items()):
         return None
     if not device.shareable:
         return use_of(device, None)
-    requested, consumed = dict(wish.capacity), []
+    consumed = []
     for name, capacity in sorted(device.capacity.items()):
         amount = capacity.consumed_by(requested.get(name))
         if amount is None or amount > capacity.value:

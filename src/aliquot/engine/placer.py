@@ -18,7 +18,7 @@ from aliquot.engine.recent import Recent
 from aliquot.engine.stock import Stock
 from aliquot.engine.stranding import Stranding
 from aliquot.model.cards import Card, Grant, Share
-from aliquot.model.claims import Allocation
+from aliquot.model.claims import Allocation, ClaimSpec
 from aliquot.model.nodes import Node, Service
 from aliquot.model.pods import Grants, Pod, Shape
 from aliquot.model.policy import CardKey, Policy
@@ -68,6 +68,9 @@ class Placer:
         self._policy = policy
         self._stranding = Stranding(columns, {})
         self._scores: Recent[Shape, _Scores] = Recent(columns, lambda s: _Scores(columns.height, s), _MOST_CELLS)
+        self._stocked_nodes: Recent[ClaimSpec, tuple[list[int], Mask]] = Recent(
+            columns, lambda _: ([], np.zeros(columns.height, np.bool_)), _MOST_CELLS
+        )
 
     def set_weights(self, weights: Weights) -> None:
         if weights != self._stranding.weights:
@@ -103,6 +106,8 @@ class Placer:
         eligible, size_mib = self.eligibility.card_faults(shape.cards) == 0, self._columns.cards(rows).size_mib
         for ask in shape.asks:
             open_to_it &= (eligible & (size_mib >= ask.share.memory_mib)).sum(axis=1) >= ask.count
+        for spec in shape.claims:
+            open_to_it &= self._stocked(spec)
         return open_to_it if allowed is None else open_to_it & allowed
 
     def eligible_cards(self, shape: Shape, row: int) -> list[bool]:
@@ -112,6 +117,18 @@ class Placer:
         """On all the cards in service."""
         cards = self._columns.cards(np.arange(self._columns.height))
         return int(np.maximum(cards.free_mib, 0)[cards.kind > 0].sum())
+
+    def _stocked(self, spec: ClaimSpec) -> Mask:
+        """The nodes that have enough devices for each of its requests, whoever holds them."""
+        version, mask = self._stocked_nodes[spec]
+        if version != [self._ledger.nodes_version]:
+            version[:] = [self._ledger.nodes_version]
+            is_enough = self.stock.inventory.is_enough
+            mask[:] = [
+                node is not None and all(any(is_enough(each, node) for each in request) for request in spec.requests)
+                for node in self._columns.nodes
+            ]
+        return mask
 
     def _cheapest(self, cost: Ints) -> int | None:
         least = cost.min()

@@ -9,8 +9,10 @@ from aliquot.engine.charges import FIRM, kinds_for, price_on
 from aliquot.engine.columns import Mask
 from aliquot.engine.fit import room_on_one
 from aliquot.engine.joining import barred_from_claims, contested
+from aliquot.engine.stock import Holding
 from aliquot.engine.world import World
 from aliquot.model.cards import WHOLE_CARD, Card, Load, Share
+from aliquot.model.claims import ClaimSpec
 from aliquot.model.filters import reaches
 from aliquot.model.nodes import Node
 from aliquot.model.pods import Pod, Shape, State
@@ -50,13 +52,13 @@ def put_best(world: World, pod: Pod, shape: Shape, allowed: Mask | None, state: 
 def claim_refusal(world: World, pod: Pod) -> Refusal | None:
     """What keeps the pod from every node, whatever is free. As in Kubernetes, one failing selector is enough."""
     faults = world.soon.eligibility.node_faults
-    for key, spec in zip(pod.claims, pod.shape.claims, strict=True):
+    for at, (key, spec) in enumerate(zip(pod.claims, pod.shape.claims, strict=True)):
         for place, error in sorted(world.appraise(spec).errors.items(), key=str):
             accepted = place is None or (
                 world.ledger.node(place) and not faults(pod.shape.nodes)[world.ledger.account(place).row]
             )
             if accepted and world.stock.allocation(key) is None:
-                return Refusal(Reason.DEVICE_SELECTOR, f"its claim {key.partition('/')[2]} cannot be tried: {error}")
+                return Refusal(Reason.DEVICE_SELECTOR, error, request=(at, 0, 0))
     return barred_from_claims(world.stock, pod)
 
 
@@ -110,9 +112,22 @@ def _has_its_devices(world: World, pod: Pod, node: Node) -> bool:
     holdings = list(world.stock.of(pod))
     return (
         all(each.allocation and reaches(each.allocation.reach, node.name, node.labels) for each in holdings)
-        and all(use.is_offered for each in holdings if not each.actual for use in each.uses)
+        and all(
+            each.actual or _is_offered(world, each, spec, node)
+            for each, spec in zip(holdings, pod.shape.claims, strict=True)
+        )
         and not contested(world.stock, world.ledger, pod, now=False)
     )
+
+
+def _is_offered(world: World, holding: Holding, spec: ClaimSpec, node: Node) -> bool:
+    """Whether devices that are only promised could still be allocated."""
+    for result in holding.allocation.results if holding.allocation else ():
+        alternative = spec.alternative(result.request)
+        offered = world.stock.inventory.offer_on(alternative.devices, node).usable if alternative else ()
+        if all(use.id != result.device for use in offered):
+            return False
+    return True
 
 
 def keeps_its_promises(world: World, node: str | None) -> bool:

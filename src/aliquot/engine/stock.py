@@ -74,6 +74,8 @@ class Stock:
         self.holdings: dict[str, Holding] = {}
         self.attached: dict[str, Holding] = {}  # those with a device that is attached over the network
         self.attached_version = 0
+        self.shared: dict[str, Holding] = {}  # those that several placed pods use
+        self.lasting: set[str] = set()  # the claims that no pod's end would free
         self.servers_in_local_use: set[str] = set()  # a pod on the server itself has one of its cards
         self._by_pool: dict[PoolId, Counter[str]] = {}
 
@@ -160,6 +162,10 @@ class Stock:
         allocation = holding.fact.allocation if holding.fact else chosen
         actual = holding.fact is not None or any(not pod.state.is_kept for pod in pods)
         soon = holding.stays_without(())
+        (self.lasting.add if holding.outlasts_its_pods else self.lasting.discard)(holding.key)
+        self.shared.pop(holding.key, None)
+        if len(pods) > 1:
+            self.shared[holding.key] = holding
         places: set[str | None] = set()
         if afresh or (allocation, actual, soon) != (holding.allocation, holding.actual, holding.soon):
             places |= self._count(holding, -1)
@@ -211,7 +217,8 @@ class Stock:
 
 def _turn_to_pay(pod: Pod) -> tuple[object, ...]:
     """Work that cannot be preempted pays first, since the devices then cannot be reclaimed."""
-    return _PAYS_FIRST.index(pod.state), pod.job.preemptible, pod.started, pod.uid
+    is_passing = pod.state in (State.RESERVED, State.LEAVING)
+    return is_passing, pod.job.preemptible, _PAYS_FIRST.index(pod.state), pod.started, pod.uid
 
 
 def _first_waiting(holding: Holding, newcomer: Pod | None) -> Pod | None:

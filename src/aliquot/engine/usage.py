@@ -6,6 +6,7 @@ from typing import NamedTuple
 from aliquot.model.cards import MILLION
 from aliquot.model.claims import Result
 from aliquot.model.devices import Device, DeviceId, Draw
+from aliquot.model.servers import Server
 
 _WHOLE = 1 << 40  # of a device. A share takes 1, so there is room for any number of shares, or for one whole use
 
@@ -23,15 +24,15 @@ class Use(NamedTuple):
     model: str
 
     @property
-    def costs(self) -> tuple[tuple[str, int], ...]:
-        """By model."""
-        if self.device and self.device.server:
-            return tuple((card.model, card.share) for card in self.device.server.cards)
-        return ((self.model, self.cost),) if self.cost else ()
+    def server(self) -> Server | None:
+        return self.device.server if self.device else None
 
     @property
-    def is_offered(self) -> bool:
-        return self.device is not None and not (self.device.server and self.device.server.problem)
+    def costs(self) -> tuple[tuple[str, int], ...]:
+        """By model."""
+        if self.server:
+            return tuple((card.model, card.share) for card in self.server.cards)
+        return ((self.model, self.cost),) if self.cost else ()
 
     @property
     def exhaustibles(self) -> set[Hashable]:
@@ -52,7 +53,7 @@ def use_of(device: Device, consumed: tuple[tuple[str, int], ...] | None) -> Use:
 
 def unpublished_use(result: Result) -> Use:
     draw = Draw(result.device, _WHOLE if result.consumed is None else 1, _WHOLE)
-    return Use(result.device, None, result.consumed, (draw,), (), MILLION * result.is_gpu, "", "")
+    return Use(result.device, None, result.consumed, (draw,), (), result.assumed_cost, "", "")
 
 
 class Usage:

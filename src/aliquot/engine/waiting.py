@@ -28,6 +28,10 @@ class Why(NamedTuple):
     refusal: Refusal
     about: Pod  # the pod whose asks the refusal's figures, or those of its cause, refer to
 
+    def subject_for(self, pod: Pod) -> Pod:
+        """Pods with no gang are refused together for a need that they share, but each has names of its own."""
+        return pod if pod.job.root.is_loose else self.about
+
 
 def need_of(world: World, pod: Pod) -> Hashable:
     """All that decides whether a pod with no gang fits, or may evict. If one such pod is refused, so are all."""
@@ -170,7 +174,7 @@ class Explainer:
         if queue is None or refusal.scope or not refusal.eviction_could_help or len(quotas.tallies) < 2:
             return refusal
         held, share = quotas.held(queue)[Resource.GPU], quotas.shares[queue][Resource.GPU]
-        over = held + self._world.demand(crew.next_pods())[Resource.GPU] > share
+        over = held + self._world.least_demand(crew.next_pods())[Resource.GPU] > share
         rivals = (name for name in quotas.tallies if name not in quotas.tree.path(queue))
         shielded = self._evictions and not over and any(not within(quotas.held(q), quotas.due(q)) for q in rivals)
         if over or shielded:

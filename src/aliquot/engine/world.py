@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from msgspec import structs
 
 from aliquot.engine.appraisal import Appraisal, Appraiser, Costs
-from aliquot.engine.charges import FIGURES, Charge, kinds_for, price_on, with_claims
+from aliquot.engine.charges import FIGURES, Charge, kinds_for, made_firm, price_on, with_claims
 from aliquot.engine.crew import Crew
 from aliquot.engine.ledger import Ledger
 from aliquot.engine.placer import Place, Placer
@@ -111,15 +111,23 @@ class World:
         """Of one figure, on whichever kind of card makes it least."""
         kinds = kinds_for(pod.shape, self.ledger.kinds)
         prices = [price_on(pod, kind, self.ledger.kinds) for kind in kinds] or [price_on(pod, None, self.ledger.kinds)]
+        if pod.claims and not pod.job.preemptible:  # it would make firm what preemptible pods pay for now
+            joined = (each for each in self.stock.of(pod) if not each.payer or each.payer.job.preemptible)
+            amount = sum(cost for each in joined for _, cost in each.costs)
+            prices = [made_firm(price, amount) for price in prices]
         return min(figure(self._with_unallocated(price, pod, lambda claim: claim.least)) for price in prices)
 
     def price(self, pod: Pod) -> Charge:
         """A waiting pod's demand: its cost on the smallest card that could take it."""
-        price = price_on(pod, next(iter(kinds_for(pod.shape, self.ledger.kinds)), None), self.ledger.kinds)
-        return self._with_unallocated(price, pod, lambda claim: claim.usual)
+        return self._with_unallocated(self._own_price(pod), pod, lambda claim: claim.usual)
 
     def demand(self, pods: list[Pod]) -> Amounts:
         charges = [self.quotas.charges.get(pod.uid) or self.price(pod) for pod in pods]
+        return tuple(sum(charge.figures[resource] for charge in charges) for resource in Resource)
+
+    def least_demand(self, pods: list[Pod]) -> Amounts:
+        """With each claim's cheapest alternative."""
+        charges = [self._with_unallocated(self._own_price(pod), pod, lambda claim: claim.least) for pod in pods]
         return tuple(sum(charge.figures[resource] for charge in charges) for resource in Resource)
 
     def divide(self) -> bool:
@@ -182,6 +190,9 @@ class World:
             state = State.RUNNING if holding.soon else State.LEAVING
             charge = with_claims(Charge(queue, "", state, (0,) * FIGURES, (), False), holding.costs, firm=False)
         self.quotas.charge(f"claim {holding.key}", charge)
+
+    def _own_price(self, pod: Pod) -> Charge:
+        return price_on(pod, next(iter(kinds_for(pod.shape, self.ledger.kinds)), None), self.ledger.kinds)
 
     def _with_unallocated(self, price: Charge, pod: Pod, costs_of: Callable[[Appraisal], Costs]) -> Charge:
         """A claim that several pods wait for counts in the price of the first."""

@@ -66,7 +66,7 @@ class Result(Struct, frozen=True, gc=False):
 
     request: str
     device: DeviceId
-    is_gpu: bool = False
+    assumed_cost: int = 0  # in millionths of a card, for as long as the device is not published
     admin: bool = False  # it neither occupies the device nor costs anything
     consumed: tuple[tuple[str, int], ...] | None = None  # set for a share of a shareable device
     server: Server | None = None

@@ -108,15 +108,15 @@ class Reporter:
                 self._say(entry, "SchedulerError", _BIND_FAILED, entry.failure)
             else:
                 tried.append(entry.ref.uid)
-        for pods, refusal, about in engine.refusals(tried):
-            code, text = refusal.reason.value, describe(about, refusal)
+        for why in engine.refusals(tried):
+            refusal, code = why.refusal, why.refusal.reason.value
             # Unschedulable makes an autoscaler add a node, which cannot help a pod that waits for anything else.
             reason = "Unschedulable" if refusal.reason.is_about_capacity else code
-            for entry in filter(None, (unbound.get(pod.uid) for pod in pods)):
-                self._reasons[entry.ref.uid] = code
+            for pod in (pod for pod in why.pods if pod.uid in unbound):
+                self._reasons[pod.uid] = code
                 # The API server marks a gated pod itself, and a terminating one is leaving.
                 if refusal.reason not in (Reason.GATED, Reason.TERMINATING):
-                    self._say(entry, reason, code, text)
+                    self._say(unbound[pod.uid], reason, code, describe(why.subject_for(pod), refusal))
             await asyncio.sleep(0)
 
     def _say(self, entry: Unbound, reason: str, code: str, text: str) -> None:

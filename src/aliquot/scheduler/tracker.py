@@ -161,7 +161,9 @@ class Tracker:
             return
         uid = entry.ref.uid
         entry.held = None
-        if not self.engine.keep_for_retry(uid, time.time() + entry.backoff):
+        if self.engine.keep_for_retry(uid, time.time() + entry.backoff):
+            self.engine.set_pod(entry.pod)  # its claims or its job may have changed while it was held
+        else:
             self.engine.remove_pod(uid)
             self._rest(entry, entry.backoff)
         self.unexplained.add(uid)

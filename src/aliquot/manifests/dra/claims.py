@@ -9,6 +9,7 @@ from msgspec import structs
 
 from aliquot.manifests import claim_objects as wire
 from aliquot.manifests.constraints import node_terms, read_toleration
+from aliquot.manifests.dra.gpus import assumed_cost
 from aliquot.manifests.dra.pools import billionths
 from aliquot.manifests.groups import named_queue
 from aliquot.manifests.objects import Meta
@@ -86,7 +87,13 @@ def read_fact(source: wire.ResourceClaim, gpu_drivers: Container[str]) -> Claim 
     if status.allocation is None:
         return None
     results = tuple(
-        Result(r.request, DeviceId(r.driver, r.pool, r.device), r.driver in gpu_drivers, r.admin_access, _consumed(r))
+        Result(
+            r.request,
+            DeviceId(r.driver, r.pool, r.device),
+            assumed_cost(r.device) * (r.driver in gpu_drivers),
+            r.admin_access,
+            _consumed(r),
+        )
         for r in status.allocation.devices.results
     )
     try:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from aliquot.manifests.dra.claims import EXTENDED, FINALIZER
 from aliquot.manifests.dra.results import Json
 from aliquot.manifests.nvidia import GPU
-from aliquot.model.cards import Card, Grant
+from aliquot.model.cards import MILLION, Card, Grant
 from aliquot.model.claims import Allocation, Result
 from aliquot.model.devices import Device
 from aliquot.model.filters import only_node
@@ -32,7 +32,7 @@ def stand_in(placement: Placement, node: Node, device_class: str, devices: Mappi
     pod, grants = placement.pod, placement.grants
     requests = {name: f"container-{at}-request-0" for at, name in enumerate(pod.containers) if name in grants}
     results = tuple(
-        Result(request, devices[_card(node, grant).claim_key].id, is_gpu=True)
+        Result(request, devices[_card(node, grant).claim_key].id, MILLION)
         for container, request in requests.items()
         for grant in grants[container]
     )

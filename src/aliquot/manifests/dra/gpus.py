@@ -1,5 +1,6 @@
 """Works out which card each device of a GPU driver is, or is a part of, and how large a part."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from msgspec import structs
@@ -32,6 +33,12 @@ def with_cards(devices: Sequence[Device]) -> tuple[Device, ...]:
         card = GpuPart(key, key if key in known else None, model, min(size // _MIB, MAX_CARD_MIB), MILLION)
         parts |= {device.id: structs.replace(card, share=_share(device, size, len(siblings))) for device in siblings}
     return tuple(structs.replace(device, gpu=parts[device.id]) for device in devices)
+
+
+def assumed_cost(device_name: str) -> int:
+    """From its name alone. For a MIG instance it errs low, so that a driver's restart gives no grounds to evict."""
+    named = re.search(r"-mig-([1-7])g", device_name)
+    return int(named[1]) * MILLION // _MIG_MEMORY_SLICES if named else MILLION
 
 
 def _text(device: Device, *names: str) -> str:

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 from msgspec import structs
@@ -32,25 +33,35 @@ class CounterId(NamedTuple):
     name: str
 
 
+class _NoCounter(Malformed):
+    pass
+
+
 def read_pool(pool_id: PoolId, slices: Iterable[Slice]) -> Pool:
     slices = sorted(slices, key=lambda each: each.name)
     generation = max(each.spec.pool.generation for each in slices)
     current = [each for each in slices if each.spec.pool.generation == generation]
     devices: list[Device] = []
     faults = [f"its slice {each.name}: {each.problem}" for each in current if each.problem]
+    expected, label = current[0].spec.pool.resource_slice_count, "the pool " + "/".join(pool_id)
+    is_complete = len(current) == expected
     for each in current:
         for source in each.spec.devices[: max(MAX_DEVICES_PER_POOL + 1 - len(devices), 0)]:
             try:
-                devices.append(_device(pool_id, source, each, current))
+                devices.append(device := _device(pool_id, source, each))
+                if source.consumes_counters:
+                    draws = (_draws(pool_id, wanted, [each, *current]) for wanted in source.consumes_counters)
+                    devices[-1] = structs.replace(device, counters=tuple(chain.from_iterable(draws)))
+            except _NoCounter as error:  # it may be in a slice that is yet to come
+                faults += [f"its device {source.name}: {error}"] * is_complete
             except Malformed as error:
                 faults.append(f"its device {source.name}: {error}")
     names = Counter(device.id.name for device in devices)
     faults += [f"it lists the device {name} {times} times" for name, times in names.items() if times > 1]
     if len(devices) > MAX_DEVICES_PER_POOL:
         faults.append(f"it has more than the limit of {MAX_DEVICES_PER_POOL} devices")
-    expected, label = current[0].spec.pool.resource_slice_count, "the pool " + "/".join(pool_id)
     problem = f"{label} is invalid: {faults[0]}" if faults else ""
-    if not problem and len(current) != expected:
+    if not problem and not is_complete:
         problem = f"{label} has {len(current)} of the {expected} slices of its generation"
     return Pool(tuple({device.id: device for device in devices}.values()), problem)
 
@@ -64,7 +75,7 @@ def blocking(taints: Iterable[objects.Taint]) -> tuple[Taint, ...]:
     return tuple(Taint(taint.key, taint.value, taint.effect) for taint in taints if taint.effect in _BLOCKING_EFFECTS)
 
 
-def _device(pool_id: PoolId, source: wire.Device, own: Slice, slices: Sequence[Slice]) -> Device:
+def _device(pool_id: PoolId, source: wire.Device, own: Slice) -> Device:
     driver = pool_id[0]
     reach: wire.Reach = source if own.spec.per_device_node_selection else own.spec
     if sum(map(bool, (reach.node_name, reach.node_selector, reach.all_nodes))) != 1:
@@ -76,7 +87,6 @@ def _device(pool_id: PoolId, source: wire.Device, own: Slice, slices: Sequence[S
         node=reach.node_name or None,
         reach=node_terms(reach.node_selector),
         shareable=source.allow_multiple_allocations,
-        counters=tuple(draw for each in source.consumes_counters for draw in _draws(pool_id, each, [own, *slices])),
         taints=blocking(source.taints),
         binds_to_node=source.binds_to_node,
         ready_conditions=tuple(source.binding_conditions),
@@ -113,6 +123,6 @@ def _draws(pool_id: PoolId, consumption: wire.Consumption, slices: Sequence[Slic
     slice_name, limits = next(found, ("", {}))
     for name, amount in consumption.counters.items():
         if name not in limits:
-            raise Malformed(f"it consumes the counter {name} of the set {set_name}, which the pool does not have")
+            raise _NoCounter(f"it consumes the counter {name} of the set {set_name}, which the pool does not have")
         counter = CounterId(pool_id, slice_name, set_name, name)
         yield Draw(counter, billionths(name, amount.value), billionths(name, limits[name].value))
