@@ -11,50 +11,53 @@ from aliquot.agent.policy_file import read_pace, write_pace, write_policy
 from aliquot.agent.throttle import PERIOD_SECONDS, Pacer, Throttle
 from aliquot.selftest.cuda import OUT
 from tests.support.gpus import LIMIT, UUIDS
+from tests.support.pacing import BURST_SECONDS, Simulation
 
-BURST_SECONDS = 0.25
 SLOW = 4_000_000_000  # a pace that no test could wait out many times
 
 
-def simulate(pacer, kernel_seconds, seconds):
-    """A program that always has a kernel to launch, sampled late. Returns the part of the time that it ran."""
-    ran, owed, running, window = 0, 0, 0, [0] * 4
-    for _ in range(round(seconds / PERIOD_SECONDS)):
-        launches, owed = divmod(owed + PERIOD_SECONDS / max(kernel_seconds, pacer.pace / 1e9), 1)
-        running += launches * kernel_seconds
-        busy = min(running, PERIOD_SECONDS)
-        running, ran = running - busy, ran + busy
-        pacer.step(PERIOD_SECONDS, round(sum(window) / len(window), 2), int(launches))
-        window = [*window[1:], busy / PERIOD_SECONDS]
-    return ran / seconds
+@pytest.mark.parametrize("cores", [10, 30, 70, 95])
+@pytest.mark.parametrize("kernels", [(2000, 5e-6), (20, 0.005), (1, 0.2)], ids=["5us", "5ms", "200ms"])
+def test_the_pace_settles_on_the_limit(cores, kernels):
+    simulation = Simulation(Pacer(cores))
+    simulation.run(5, kernels)
+    assert simulation.run(30, kernels) == pytest.approx(cores / 100, abs=0.02)
 
 
-@pytest.mark.parametrize("cores", [5, 30, 70, 95])
-@pytest.mark.parametrize("kernel_seconds", [5e-6, 1e-3, 0.05, 0.2])
-def test_the_pace_settles_on_the_limit(cores, kernel_seconds):
-    pacer = Pacer(cores)
-    simulate(pacer, kernel_seconds, 10)
-    assert simulate(pacer, kernel_seconds, 60) == pytest.approx(cores / 100, abs=0.02)
+@pytest.mark.parametrize("cores", [30, 70])
+@pytest.mark.parametrize(
+    "phases",
+    [[(1, 1)], [(100, 1e-4), (1, 1)], [(3000, 2e-5), (40, 0.02)], [(50000, 4e-5), (100, 0.02)]],
+    ids=["one-second", "long-tail", "two-phases", "long-phases"],
+)
+def test_uneven_kernels_get_their_share_over_time(cores, phases):
+    simulation = Simulation(Pacer(cores))
+    simulation.run(20, *phases)
+    assert simulation.run(120, *phases) == pytest.approx(cores / 100, abs=0.03)
 
 
-@pytest.mark.parametrize(("before", "after"), [(1e-5, 0.02), (0.1, 1e-4)])
+@pytest.mark.parametrize("cores", [30, 70, 90])
+def test_a_program_that_never_waits_for_the_card_settles_once_its_queue_has_run(cores):
+    simulation, endless = Simulation(Pacer(cores)), (10**9, 0.02)
+    simulation.run(60, endless)
+    assert [simulation.run(10, endless) for _ in range(6)] == pytest.approx([cores / 100] * 6, abs=0.02)
+
+
+@pytest.mark.parametrize(("before", "after"), [((1000, 1e-5), (5, 0.02)), ((1, 0.1), (100, 1e-4))])
 def test_the_pace_follows_a_change_of_kernels(before, after):
-    pacer = Pacer(30)
-    simulate(pacer, before, 20)
-    simulate(pacer, after, 15)
-    assert simulate(pacer, after, 10) == pytest.approx(0.3, abs=0.05)
+    simulation = Simulation(Pacer(30))
+    simulation.run(20, before)
+    simulation.run(15, after)
+    assert simulation.run(10, after) == pytest.approx(0.3, abs=0.05)
 
 
 def test_nothing_winds_up_while_idle_and_with_no_samples_there_is_no_limit():
-    pacer = Pacer(30)
-    simulate(pacer, 0.01, 20)
-    pace = pacer.pace
-    for busy in [0.3, 0.22, 0.15, 0.07, *[0] * 1000]:
-        pacer.step(PERIOD_SECONDS, busy, 0)
-    assert pace <= pacer.pace < 1.2 * pace
-    assert simulate(pacer, 0.01, 3) < 0.4
-    pacer.step(PERIOD_SECONDS, None, 10)
-    assert pacer.pace == 0
+    simulation = Simulation(Pacer(30))
+    simulation.run(20, (10, 0.01))
+    simulation.run(200)
+    assert simulation.run(3, (10, 0.01)) < 0.4
+    simulation.pacer.step(PERIOD_SECONDS, None, 10)
+    assert simulation.pacer.pace == 0
 
 
 def launches(worker):

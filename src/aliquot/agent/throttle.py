@@ -1,7 +1,7 @@
 """Holds a container to its compute limit, by telling the shim how far apart its launches must be.
 
-The pace is what a launch has lately cost, divided by the limit. It never builds on the error, so nothing winds up
-while the container is idle. If the agent stops, the last pace stays.
+The pace is what a launch has lately cost, divided by the limit, with a bounded correction for what that has missed.
+Neither changes while the container is idle. If the agent stops, the last pace stays.
 """
 
 import math
@@ -22,6 +22,33 @@ _MOST_WEIGHT = 12  # of the past against one step, or a flood of short kernels w
 _IDLE_SECONDS = 1  # how often the launches of an idle container are read
 _LEAST_CHANGE = 0.01  # a smaller one is not worth a write
 
+_SETTLING_SECONDS = 3  # a miss before this is the first pace being found, and is not made up for
+_EASING_SECONDS = 4  # a miss of the whole limit for this long changes the pace e times
+_LEAST_EASING, _MOST_EASING = 0.25, 2.7
+_FULL, _BACKLOG_SECONDS, _RECOVERY_SECONDS = 0.98, 4, 20
+
+
+class _Easing:
+    """Uneven kernels make an even pace miss the limit. This adds up the miss, while the container has work."""
+
+    def __init__(self, limit: float) -> None:
+        self.factor = 1.0
+        self._limit = limit
+        self._unsettled_seconds: float = _SETTLING_SECONDS
+        self._waiting_seconds = self._full_seconds = 0.0
+
+    def step(self, seconds: float, busy: float, paced_seconds: float) -> None:
+        self._waiting_seconds = max(self._waiting_seconds - seconds, 0) + paced_seconds
+        self._full_seconds = self._full_seconds + seconds if busy >= _FULL else 0
+        if self._full_seconds > _BACKLOG_SECONDS:
+            # The card is working off a long queue. To make up for the lull after it would fill the queue again.
+            self.factor, self._unsettled_seconds = 1, _RECOVERY_SECONDS
+        elif busy or self._waiting_seconds:
+            self._unsettled_seconds -= seconds
+            if self._unsettled_seconds < 0:
+                factor = self.factor * math.exp((1 - busy / self._limit) * seconds / _EASING_SECONDS)
+                self.factor = min(max(factor, _LEAST_EASING), _MOST_EASING)
+
 
 class Pacer:
     """One container on one card. `pace` is in nanoseconds a launch, and 0 for no limit."""
@@ -30,6 +57,7 @@ class Pacer:
         self.pace = pace
         self._limit = cores / ALL_CORES
         self._recent = deque([0] * round(WINDOW_SECONDS / PERIOD_SECONDS))
+        self._easing = _Easing(self._limit)
         self._busy_seconds = self._launches = 0.0  # sums that fade
         self._open_seconds = self._open_busy_seconds = 0.0  # since the last step that saw a launch
 
@@ -43,6 +71,8 @@ class Pacer:
             return
         self._open_seconds += seconds
         self._open_busy_seconds += busy * seconds
+        if self.pace:
+            self._easing.step(seconds, busy, launched * self.pace / 1e9)
         if not launches:
             return
         kept = max(math.exp(-self._open_seconds / _MEMORY_SECONDS), 0.5)
@@ -52,7 +82,7 @@ class Pacer:
         current = self.pace or 1e9 * seconds / max(launches, launched)
         self._open_seconds = self._open_busy_seconds = 0.0
         if self._busy_seconds or self.pace:
-            wanted = 1e9 * self._busy_seconds / self._launches / self._limit
+            wanted = 1e9 * self._busy_seconds / self._launches / self._limit / self._easing.factor
             self.pace = min(max(round(min(max(wanted, current / 2), current * 2)), 1), SLOWEST_PACE)
 
 
