@@ -20,7 +20,7 @@ _FLAGS = ("-std=gnu11", "-D_GNU_SOURCE", "-O2", "-Wall", "-Wextra", "-Werror", "
 _LIBRARIES = {
     "libaliquot.so": ("preload/*.c",),
     "stand-in/libcuda.so.1": ("stand_in/machine.c", "stand_in/cuda/*.c"),
-    "stand-in/libnvidia-ml.so.1": ("stand_in/machine.c", "stand_in/nvml.c"),
+    "stand-in/libnvidia-ml.so.1": ("stand_in/machine.c", "stand_in/nvml*.c"),
     "stand-in/libcontrol.so": ("stand_in/machine.c", "stand_in/control.c"),
 }
 

@@ -31,11 +31,25 @@ EXPORT bool stand_in_add(struct machine *machine, const uint8_t uuid[16], const 
     struct gpu *gpu = &machine->gpus[machine->gpu_count++];
     format_uuid(memcpy(gpu->uuid, uuid, sizeof gpu->uuid), gpu->uuid_text);
     snprintf(gpu->model, sizeof gpu->model, "%s", model);
+    gpu->card = gpu - machine->gpus;
     gpu->usable_bytes = usable_bytes;
     gpu->reserved_bytes = reserved_bytes;
     gpu->multiprocessors = context_bytes / THREADS_PER_MULTIPROCESSOR / CONTEXT_BYTES_PER_THREAD;
     gpu->clock = gpu->next_sample = now();
     return true;
+}
+
+/* Makes the GPU that was added last an instance of `card`. */
+EXPORT void stand_in_make_instance(struct machine *machine, int card, unsigned gpu_instance, unsigned compute_instance,
+                                   unsigned start, unsigned size) {
+    struct gpu *gpu = &machine->gpus[machine->gpu_count - 1];
+    memcpy(gpu->uuid_text, "MIG", 3);
+    gpu->gpu_instance = gpu_instance;
+    gpu->compute_instance = compute_instance;
+    gpu->start = start;
+    gpu->size = size;
+    gpu->card = card;
+    machine->gpus[card].modes |= MIG;
 }
 
 EXPORT int stand_in_find(struct machine *machine, const char *uuid) {

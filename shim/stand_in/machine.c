@@ -20,14 +20,19 @@ struct machine *stand_in_open(const char *path) {
     return machine != MAP_FAILED && machine->version == MACHINE_VERSION ? machine : NULL;
 }
 
-struct machine *find_machine(int gpus[GPUS], int *count) {
-    const char *path = getenv("ALIQUOT_STAND_IN"), *given = getenv("ALIQUOT_STAND_IN_CARDS");
-    struct machine *machine = path ? stand_in_open(path) : NULL;
-    *count = 0;
-    for (int gpu = 0; machine && gpu < machine->gpu_count; gpu++)
-        if (!given || strstr(given, machine->gpus[gpu].uuid_text))
-            gpus[(*count)++] = gpu;
-    return machine;
+struct machine *find_machine(void) {
+    const char *path = getenv("ALIQUOT_STAND_IN");
+    return path ? stand_in_open(path) : NULL;
+}
+
+bool is_given(const struct gpu *gpu) {
+    const char *given = getenv("ALIQUOT_STAND_IN_CARDS");
+    return !given || strstr(given, gpu->uuid_text);
+}
+
+bool is_usable(const struct machine *machine, const struct gpu *gpu) {
+    bool is_divided = machine->gpus[gpu->card].modes & MIG;
+    return is_given(gpu) && !(gpu->modes & DESTROYED) && is_instance(machine, gpu) == is_divided;
 }
 
 pthread_mutex_t *lock_machine(struct machine *machine) {

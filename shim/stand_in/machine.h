@@ -10,9 +10,9 @@
 #define UNUSED __attribute__((unused))
 #define SAMPLE_PERIOD (200 * MILLISECOND)
 
-enum { MACHINE_VERSION = 1, GPUS = 16, CLIENTS = 2048, SAMPLES = 1024, FAULTS = 16, XIDS = 256 };
+enum { MACHINE_VERSION = 2, GPUS = 64, CLIENTS = 2048, SAMPLES = 1024, FAULTS = 16, XIDS = 256 };
 enum { THREADS_PER_MULTIPROCESSOR = 1024, CONTEXT_BYTES_PER_THREAD = 2048 };
-enum { LOST = 1, MIG = 2, WSL = 4, JUNK_SAMPLES = 8 };
+enum { LOST = 1, MIG = 2, WSL = 4, JUNK_SAMPLES = 8, DESTROYED = 16 };
 
 /* One process on one GPU. */
 struct share {
@@ -20,11 +20,14 @@ struct share {
     uint64_t submitted, done, sampled; /* nanoseconds of kernels: launched, run, and run as of the last sample */
 };
 
+/* A card, or a MIG instance of one. */
 struct gpu {
     uint8_t uuid[16];
     char uuid_text[UUID_TEXT_SIZE], model[96];
     uint64_t usable_bytes, reserved_bytes;
     int multiprocessors;
+    int card; /* its own position, or for an instance, its parent's */
+    unsigned gpu_instance, compute_instance, start, size;
     _Atomic unsigned modes;
     uint64_t clock, next_sample; /* kernels have been run up to `clock` */
     uint64_t busy, busy_sampled, samples_made, peak_bytes;
@@ -58,8 +61,16 @@ struct machine {
 /* Null if there is none at that path, or it is of another version. */
 EXPORT struct machine *stand_in_open(const char *path);
 
-/* The machine that the environment names, and which of its GPUs the container has. Null if there is none. */
-struct machine *find_machine(int gpus[GPUS], int *count);
+/* The machine that the environment names. Null if there is none. */
+struct machine *find_machine(void);
+
+static inline bool is_instance(const struct machine *machine, const struct gpu *gpu) {
+    return gpu != &machine->gpus[gpu->card];
+}
+
+/* Whether it runs kernels, and the container has it. A card in MIG mode runs none: its instances do. */
+bool is_usable(const struct machine *machine, const struct gpu *gpu);
+bool is_given(const struct gpu *gpu);
 
 pthread_mutex_t *lock_machine(struct machine *machine);
 #define LOCKING(machine)                                                                                               \

@@ -1,39 +1,44 @@
-/* The stand-in for libnvidia-ml.so.1. A device's handle is its GPU in the machine. */
+/* The stand-in for libnvidia-ml.so.1. */
 #include <stdlib.h>
 #include <string.h>
 
-#include "../api/nvml_api.h"
-#include "machine.h"
+#include "nvml.h"
 
 enum { XID_EVENT = 8, USUAL_SAMPLE_COUNT = 100, PERIODS_KEPT = 100 };
 
-static struct machine *machine;
-static int gpus[GPUS], gpu_count;
+struct machine *machine;
+static int gpus[GPUS], gpu_count; /* the cards that the container has, or has an instance of */
 static atomic_int users;
 
-static nvmlReturn check(const struct gpu *gpu, const char *symbol) {
+nvmlReturn check(const struct gpu *gpu, const char *symbol) {
     if (!users)
         return NVML_UNINITIALIZED;
-    if (gpu < machine->gpus || gpu >= machine->gpus + machine->gpu_count)
+    if (gpu < machine->gpus || gpu >= machine->gpus + machine->gpu_count || gpu->modes & DESTROYED)
         return NVML_INVALID_ARGUMENT;
-    return gpu->modes & LOST ? NVML_GPU_IS_LOST : injected(machine, symbol, gpu - machine->gpus);
+    return machine->gpus[gpu->card].modes & LOST ? NVML_GPU_IS_LOST : injected(machine, symbol, gpu - machine->gpus);
 }
-
-#define ENTER(device)                                                                                                  \
-    struct gpu *gpu = device;                                                                                          \
-    nvmlReturn failure = check(gpu, __func__);                                                                         \
-    if (failure)                                                                                                       \
-        return failure;                                                                                                \
-    LOCKING(machine)
 
 static nvmlReturn copy_text(char *text, unsigned size, const char *source) {
     return (unsigned)snprintf(text, size, "%s", source) < size ? NVML_SUCCESS : NVML_INSUFFICIENT_SIZE;
 }
 
+static bool find_cards(void) {
+    gpu_count = 0;
+    machine = find_machine();
+    for (int position = 0; machine && position < machine->gpu_count; position++) {
+        struct gpu *gpu = &machine->gpus[position];
+        bool is_seen = is_given(gpu) && !is_instance(machine, gpu);
+        EACH_INSTANCE(instance, gpu) is_seen = true;
+        if (is_seen)
+            gpus[gpu_count++] = position;
+    }
+    return machine;
+}
+
 EXPORT nvmlReturn nvmlInitWithFlags(unsigned flags UNUSED) {
     static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
     HOLDING(&mutex);
-    if (!users && !(machine = find_machine(gpus, &gpu_count)))
+    if (!users && !find_cards())
         return NVML_DRIVER_NOT_LOADED;
     users++;
     return NVML_SUCCESS;
@@ -56,9 +61,15 @@ EXPORT nvmlReturn nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice *devi
 }
 
 EXPORT nvmlReturn nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice *device) {
-    for (int index = 0; index < gpu_count; index++)
-        if (strcmp(machine->gpus[gpus[index]].uuid_text, uuid) == 0)
+    for (int index = 0; index < gpu_count; index++) {
+        struct gpu *card = &machine->gpus[gpus[index]];
+        if (strcmp(card->uuid_text, uuid) == 0)
             return nvmlDeviceGetHandleByIndex_v2(index, device);
+        EACH_INSTANCE(instance, card) {
+            if (strcmp(instance->uuid_text, uuid) == 0)
+                return check(*device = instance, __func__);
+        }
+    }
     return users ? NVML_NOT_FOUND : NVML_UNINITIALIZED;
 }
 
@@ -78,15 +89,10 @@ EXPORT nvmlReturn nvmlDeviceGetPciInfo_v3(nvmlDevice device, void *address UNUSE
     return NVML_NOT_SUPPORTED;
 }
 
-EXPORT nvmlReturn nvmlDeviceGetMigMode(nvmlDevice device, unsigned *current, unsigned *pending) {
-    ENTER(device);
-    *current = *pending = (gpu->modes & MIG) != 0;
-    return NVML_SUCCESS;
-}
-
 static struct nvml_memory_v2 memory_of(const struct gpu *gpu) {
     reap(machine);
     uint64_t used = used_bytes(machine, gpu), total = gpu->usable_bytes + gpu->reserved_bytes;
+    EACH_INSTANCE(instance, gpu) used += used_bytes(machine, instance);
     return (struct nvml_memory_v2){NVML_MEMORY_V2, total, gpu->reserved_bytes, gpu->usable_bytes - used, used};
 }
 
@@ -111,18 +117,25 @@ struct nvml_process {
     unsigned gpu_instance, compute_instance;
 };
 
+static void list_processes(const struct gpu *gpu, struct nvml_process *processes, unsigned room, unsigned *count) {
+    bool is_whole = !is_instance(machine, gpu);
+    unsigned gpu_instance = is_whole ? -1u : gpu->gpu_instance, compute = is_whole ? -1u : gpu->compute_instance;
+    for (int client = 0; client < machine->client_count; client++) {
+        const struct share *share = &gpu->shares[client];
+        uint64_t bytes = gpu->modes & WSL ? UINT64_MAX : share->bytes;
+        if ((share->contexts || share->bytes) && (*count)++ < room)
+            processes[*count - 1] = (struct nvml_process){machine->pids[client], bytes, gpu_instance, compute};
+    }
+}
+
 EXPORT nvmlReturn nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice device, unsigned *count,
                                                           struct nvml_process *processes) {
     ENTER(device);
     reap(machine);
     unsigned room = processes ? *count : 0;
     *count = 0;
-    for (int client = 0; client < machine->client_count; client++) {
-        const struct share *share = &gpu->shares[client];
-        uint64_t bytes = gpu->modes & WSL ? UINT64_MAX : share->bytes;
-        if ((share->contexts || share->bytes) && (*count)++ < room)
-            processes[*count - 1] = (struct nvml_process){machine->pids[client], bytes, -1, -1};
-    }
+    list_processes(gpu, processes, room, count);
+    EACH_INSTANCE(instance, gpu) list_processes(instance, processes, room, count);
     return *count <= room ? NVML_SUCCESS : NVML_INSUFFICIENT_SIZE;
 }
 
@@ -137,7 +150,7 @@ EXPORT nvmlReturn nvmlDeviceGetUtilizationRates(nvmlDevice device, unsigned perc
     run_kernels(machine, gpu);
     percents[0] = gpu->percent;
     percents[1] = 0;
-    return gpu->modes & MIG ? NVML_NOT_SUPPORTED : NVML_SUCCESS;
+    return machine->gpus[gpu->card].modes & MIG ? NVML_NOT_SUPPORTED : NVML_SUCCESS;
 }
 
 struct nvml_sample {
@@ -170,7 +183,7 @@ static unsigned gather_samples(const struct gpu *gpu, uint64_t since, struct nvm
 EXPORT nvmlReturn nvmlDeviceGetProcessUtilization(nvmlDevice device, struct nvml_sample *samples, unsigned *count,
                                                   uint64_t since) {
     ENTER(device);
-    if (gpu->modes & (MIG | WSL))
+    if (machine->gpus[gpu->card].modes & (MIG | WSL))
         return NVML_NOT_SUPPORTED;
     run_kernels(machine, gpu);
     struct nvml_sample found[SAMPLES + 3];
@@ -213,7 +226,7 @@ EXPORT nvmlReturn nvmlEventSetFree(struct event_set *set) {
 
 EXPORT nvmlReturn nvmlDeviceRegisterEvents(nvmlDevice device, uint64_t types, struct event_set *set) {
     ENTER(device);
-    if (types != XID_EVENT || gpu->modes & WSL)
+    if (types != XID_EVENT || gpu->modes & WSL || is_instance(machine, gpu))
         return NVML_NOT_SUPPORTED;
     if (!set->watches[gpu - machine->gpus])
         set->first[gpu - machine->gpus] = machine->xid_count;

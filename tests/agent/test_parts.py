@@ -15,7 +15,8 @@ from aliquot.agent.plugin_api import CallFailed
 from aliquot.agent.store import Store
 from aliquot.agent.tenants import Tenants
 from aliquot.agent.withholding import Withholding
-from aliquot.model.cards import APP, WHOLE_CARD, Card, Hold, Share, Span
+from aliquot.manifests.mig import instance_of
+from aliquot.model.cards import APP, WHOLE_CARD, Card, Grant, Hold, Share, Span
 from aliquot.model.errors import AliquotError
 
 CARDS = {f"GPU-{index}": Card(f"GPU-{index}", index, "T4", 16000) for index in range(3)}
@@ -101,6 +102,20 @@ def test_a_grant_that_names_no_card_gets_an_empty_one():
     ]
     with pytest.raises(last_check.NotStarted, match="none is free"):
         last_check.on_named_cards(CARDS, [*holds, Hold("main", WHOLE_CARD)], promised)
+
+
+def test_a_grant_that_names_only_a_profile_gets_an_empty_instance_of_it():
+    profiles = {"MIG-a": "2g.8gb", "MIG-b": "1g.4gb", "MIG-c": "1g.4gb"}
+    parent = Card("GPU-3", 3, "A30", 16000)
+    cards = {uuid: instance_of(parent, uuid, profile, 4000) for uuid, profile in profiles.items()} | CARDS
+    promised = last_check.total_loads(cards, [[Hold("other", Share(1), uuid="MIG-b")]])
+    small = Hold("main", Grant(None, 0, 0, profile="1g.4gb").share)
+    named = last_check.on_named_cards(cards, [small, Hold("whole", WHOLE_CARD)], promised)
+    assert [(hold.uuid, hold.share) for hold in named] == [("MIG-c", Share(4000)), ("GPU-0", Share(16000, cores=100))]
+    with pytest.raises(last_check.NotStarted, match=r"profile 1g\.4gb, and none is free"):
+        last_check.on_named_cards(cards, [small, small], promised)
+    with pytest.raises(last_check.NotStarted, match="names card 3"):
+        last_check.on_named_cards(cards, [Hold("main", WHOLE_CARD, index=3)], promised)
 
 
 def test_a_fault_costs_ids_that_no_container_holds():

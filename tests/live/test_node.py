@@ -68,10 +68,11 @@ def test_a_card_that_no_container_could_start_on_is_not_offered(make_rig):
     spec.write_text(whole.replace(rig.uuids[1], "GPU-replaced"))
     rig.driver.set_mig(rig.uuids[2], True)
     rig.start_agent()
-    assert health(rig) == [True, False]
+    assert health(rig) == [True, False, True]
+    assert (rig.cards()[2]["instances"], rig.node()["status"]["allocatable"]["nvidia.com/gpu"]) == ([], "32")
     assert "nvidia-ctk cdi generate" in rig.agent.log.read_text()
     spec.write_text(whole)
-    eventually(lambda: health(rig) == [True, True])
+    eventually(lambda: health(rig) == [True, True, True])
 
 
 def test_a_fatal_xid_withdraws_the_whole_card_until_it_recovers(make_rig, start_scheduler):
@@ -126,6 +127,19 @@ def test_memory_held_outside_kubernetes_is_shown_and_not_granted(make_rig, start
         rig.cluster.condition("large", "the most free is 8600 MiB")
     assert rig.cluster.grants("large")["main"][0]["memory_mib"] == 10000
     assert (rig.scrape().one(OUTSIDE), rig.cards()[0]["memory_mib"]) == (0, 16000)
+
+
+def test_a_remote_servers_cards_are_offered_whole_whatever_runs_on_them(make_rig):
+    rig = make_rig(cards=1, is_server=True)
+    (rig.host.runtime.cdi_folder / "nvidia.yaml").unlink()
+    with unshimmed(rig, 0, 6400):
+        eventually(lambda: rig.driver.used_bytes(rig.uuids[0]) == 6400 * MIB)
+        rig.start_agent()
+        page = rig.scrape()
+        assert [page.one(name) for name in ("aliquot_gpu_memory_used_bytes", OUTSIDE)] == [6400 * MIB, None]
+        assert (rig.cards()[0]["memory_mib"], health(rig)) == (16000, [True])
+        rig.cluster.request("PATCH", f"/api/v1/nodes/{NODE}", {"metadata": {"labels": {"hami.io/lupine-server": None}}})
+        eventually(lambda: (rig.cards()[0]["memory_mib"], health(rig)) == (9600, [False]))
 
 
 def test_a_process_that_avoids_the_shim_is_still_measured(rig):

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from aliquot.sandbox.children import Child
+from aliquot.sandbox.nodes import FLEET
 from tests.support.claims import claiming, template, wish
 from tests.support.cluster import eventually
 from tests.support.objects import container, pod, workload
@@ -69,7 +70,7 @@ def test_the_sandbox_as_a_user_meets_it(programs, tmp_path, start_sandbox):
     eventually(lambda: used() == {"chat": 3000 * MIB})
     for agent in processes_using(f"--state-dir={state}"):  # the sandbox starts them again
         os.kill(int(agent.parent.name), signal.SIGKILL)
-    eventually(lambda: len(processes_using(f"--state-dir={state}")) == 3 and used() == {"chat": 3000 * MIB})
+    eventually(lambda: len(processes_using(f"--state-dir={state}")) == len(FLEET) and used() == {"chat": 3000 * MIB})
     eventually(lambda: "0" not in kubectl("get", "nodes", "-o", r"jsonpath={..allocatable.nvidia\.com/gpu}").split())
 
     kubectl("create", "-f", "-", input=json.dumps(queue("ml", 3)))
@@ -91,6 +92,13 @@ def test_the_sandbox_as_a_user_meets_it(programs, tmp_path, start_sandbox):
     kubectl("create", "-f", "-", input="\n".join(map(json.dumps, part)))
     kubectl("wait", "--for=condition=Available", "deployment/embed", "--namespace=lab")
     kubectl("wait", "--for=condition=Ready", "pod/parts")
+
+    kubectl("create", "-f", Path(__file__).parents[2] / "examples" / "remote-and-mig.yaml")
+    kubectl("wait", "--for=condition=Ready", "pod/far", "pod/ocr", "--namespace=lab")
+    pods = {each["metadata"]["name"]: each for each in json.loads(kubectl("get", "pods", "-A", "-o", "json"))["items"]}
+    assert [name for name in ("chat", "ocr") if pods[name]["spec"]["nodeName"] == "mig-a30"] == ["ocr"]
+    assert pods["far"]["metadata"]["annotations"]["hami.io/lupine-endpoint"] == "127.0.0.1:14833"
+    kubectl("delete", "pod", "ocr", "--namespace=lab")
 
     sandbox.process.send_signal(signal.SIGINT)
     assert sandbox.process.wait(30) == 0

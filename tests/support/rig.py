@@ -47,16 +47,18 @@ def working(name="main", *, takes=None, busy=None, workers=None, seconds=None, *
 
 
 class Rig:
-    def __init__(self, cluster, programs, folder, cards=2, memory_mib=16000):
+    def __init__(self, cluster, programs, folder, cards=2, memory_mib=16000, instances=(), is_server=False):
         self.cluster = cluster
         self.agent = None
         self._kubectl = [programs / "kubectl", "--kubeconfig", cluster.kubeconfig, "--cache-dir", folder / "cache"]
         self._jobs = {}
         self._stack = AsyncExitStack()
-        self.host = self._stack.enter_context(Host(Machine(NODE, A100, memory_mib, cards), folder / "the node"))
+        machine = Machine(NODE, A100, memory_mib, cards, instances)
+        self.host = self._stack.enter_context(Host(machine, folder / "the node"))
         self.uuids, self.driver, self.devices = self.host.uuids, self.host.driver, self.host.devices
+        self.instances = [instance.uuid for instance in self.host.cards[-1].instances]
         self.state = self.host.folder / "agent"
-        cluster.create(node_object(NODE, A100))
+        cluster.create(node_object(NODE, A100, is_server=is_server))
         self._api = call(self._stack.enter_async_context(connect(Target(str(cluster.kubeconfig)))))
         call(self._begin("host", self.host.run(self._api)))
 
@@ -70,7 +72,7 @@ class Rig:
 
     def start_agent(self, *flags, kubeconfig=None):
         self.agent = self.host.start_agent(kubeconfig or self.cluster.kubeconfig, *flags)
-        self.agent.wait_until(lambda: self.get("/readyz") and self._registered() == 2)
+        self.agent.wait_until(lambda: self.get("/readyz") and self._registered() == len(self.host.resources))
         eventually(self._advertised)
 
     def kill_agent(self):
@@ -84,16 +86,22 @@ class Rig:
         """Containers run on. If the agent is running, this waits for it to register again."""
         call(self.devices.stop())
         call(self.devices.start())
-        eventually(lambda: self._registered() == 2 or self.agent.process.poll() is not None)
+        eventually(lambda: self._registered() == len(self.host.resources) or self.agent.process.poll() is not None)
 
     def kubectl_create(self, *items):
         listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
         subprocess.run([*self._kubectl, "create", "--validate=false", "-f", "-"], input=listed, text=True, check=True)
 
     def granting(self, built, **grants):
-        """The pod as the scheduler would bind it. Each container has a list of its card, MiB and percent."""
+        """The pod as the scheduler would bind it. Each container has a list of its card, MiB and percent.
+
+        MIG instances are numbered after the cards.
+        """
         containers = {
-            name: [{"uuid": self.uuids[card], "memory_mib": mib, "cores": cores} for card, mib, cores in given]
+            name: [
+                {"uuid": [*self.uuids, *self.instances][card], "memory_mib": mib, "cores": cores}
+                for card, mib, cores in given
+            ]
             for name, given in grants.items()
         }
         built["metadata"]["annotations"][GRANTS] = json.dumps({"version": 1, "containers": containers})
@@ -167,7 +175,7 @@ class Rig:
 
     def _advertised(self):
         room = self.node()["status"]["allocatable"]
-        return all(room.get(resource, "0") != "0" for resource in ("nvidia.com/gpu", "aliquot.io/slot"))
+        return all(room.get(resource, "0") != "0" for resource in self.host.resources)
 
     async def _begin(self, name, job):
         self._jobs[name] = asyncio.create_task(job)

@@ -75,7 +75,11 @@ CUresult cuInit(unsigned flags) {
     HOLDING(&driver_mutex);
     if (is_ready)
         return CUDA_SUCCESS;
-    REQUIRE(machine = find_machine(gpus, &device_count), CUDA_NO_DEVICE);
+    REQUIRE(machine = find_machine(), CUDA_NO_DEVICE);
+    device_count = 0;
+    for (int gpu = 0; gpu < machine->gpu_count; gpu++)
+        if (is_usable(machine, &machine->gpus[gpu]))
+            gpus[device_count++] = gpu;
     if (getenv("CUDA_VISIBLE_DEVICES"))
         choose_visible(getenv("CUDA_VISIBLE_DEVICES"));
     REQUIRE(device_count, CUDA_NO_DEVICE);
@@ -115,14 +119,15 @@ CUresult cuDeviceGetAttribute(int *value, int attribute, CUdevice device) {
     return CUDA_SUCCESS;
 }
 
-#define DEFINE_UUID(name)                                                                                              \
+/* For a MIG instance, the older call gives its parent's. */
+#define DEFINE_UUID(name, gpu)                                                                                         \
     CUresult name(struct cu_uuid *uuid, CUdevice device) {                                                             \
         ENTER_DEVICE();                                                                                                \
-        memcpy(uuid->bytes, gpu_of(device)->uuid, sizeof uuid->bytes);                                                 \
+        memcpy(uuid->bytes, (gpu)->uuid, sizeof uuid->bytes);                                                          \
         return CUDA_SUCCESS;                                                                                           \
     }
-DEFINE_UUID(cuDeviceGetUuid)
-DEFINE_UUID(cuDeviceGetUuid_v2)
+DEFINE_UUID(cuDeviceGetUuid, &machine->gpus[gpu_of(device)->card])
+DEFINE_UUID(cuDeviceGetUuid_v2, gpu_of(device))
 
 #define DEFINE_SIZES(suffix, size)                                                                                     \
     CUresult cuDeviceTotalMem##suffix(size *bytes, CUdevice device) {                                                  \

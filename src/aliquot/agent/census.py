@@ -30,6 +30,7 @@ class Census(NamedTuple):
     tenants: Mapping[Origin, Tenant]
     counted_pods: frozenset[str]  # UIDs of the pods that the scheduler counts on a card
     granted: Mapping[Account, float]  # in cards
+    is_server: bool = False  # its cards are used over the network, through processes that have no grant
 
 
 NOBODY = Census({}, frozenset(), {})

@@ -12,11 +12,11 @@ from msgspec import Struct, field
 
 from aliquot.agent import cdi, plugin_api
 from aliquot.agent.files import stamp
-from aliquot.manifests import native, nvidia
+from aliquot.manifests import mig, native, nvidia
 from aliquot.model.errors import AliquotError
 
 FILE_NAME = "kubelet_internal_checkpoint"
-RESOURCES = (nvidia.GPU, native.SLOT)
+RESOURCES = (nvidia.GPU, native.SLOT)  # served on every node; there is one more for each MIG profile
 
 
 class StoredEntry(Struct, rename="pascal"):
@@ -61,7 +61,7 @@ class Checkpoint:
         seen = stamp(self.path)
         try:
             stored = msgspec.json.decode(self.path.read_bytes(), type=Stored).data.pod_device_entries or ()
-            self._entries = tuple(_entry(entry) for entry in stored if entry.resource_name in RESOURCES)
+            self._entries = tuple(_entry(entry) for entry in stored if _is_ours(entry.resource_name))
         except FileNotFoundError:
             self._entries = ()
         except (OSError, msgspec.DecodeError, UnicodeError, RecursionError) as error:
@@ -75,6 +75,10 @@ class Checkpoint:
             return self._entries if stamp(self.path) == self._stamp else self.read()
         except AliquotError:
             return self._entries
+
+
+def _is_ours(resource: str) -> bool:
+    return resource in RESOURCES or resource.startswith(mig.PREFIX)
 
 
 def _entry(stored: StoredEntry) -> Entry:

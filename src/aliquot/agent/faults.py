@@ -4,20 +4,28 @@ The driver reports an Xid once, so the marks are kept on disk. A reboot resets t
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct, structs
 
 from aliquot.agent.files import VERSION, Versioned, read_versioned, write_whole
-from aliquot.model.cards import Card
+from aliquot.manifests.mig import instance_of
+from aliquot.model.cards import Card, Mode, Site
 from aliquot.model.errors import AliquotError
 
 log = logging.getLogger(__name__)
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _LONGEST_SECONDS = 3600  # the longest wait, and how long a fault counts against a card that has come back
+
+
+class _Instance(Struct, frozen=True):
+    uuid: str
+    profile: str
+    memory_mib: int
+    site: Site | None
 
 
 class _Mark(Struct, frozen=True):
@@ -28,6 +36,7 @@ class _Mark(Struct, frozen=True):
     seconds: float  # how long the card must go without a fault
     until: float  # on the monotonic clock, which is the same for every process of one boot
     out: bool = True
+    instances: list[_Instance] | None = None  # a list where the card is in MIG mode
 
 
 class _Marks(Versioned, frozen=True):
@@ -52,11 +61,14 @@ class Faults:
         return uuid in self._marks and self._marks[uuid].out
 
     def cards(self) -> Iterator[Card]:
-        """Those that are out. A lost card cannot describe itself, so its mark does."""
-        marks = self._marks.items()
-        return (Card(uuid, m.index, m.model, m.memory_mib, healthy=False) for uuid, m in marks if m.out)
+        """Those that are out, with their instances. A lost card cannot describe itself, so its mark does."""
+        for uuid, mark in self._marks.items():
+            if mark.out:
+                mode = Mode.SLICED if mark.instances is None else Mode.DIVIDED
+                yield (card := Card(uuid, mark.index, mark.model, mark.memory_mib, healthy=False, mode=mode))
+                yield from (instance_of(card, *structs.astuple(each)) for each in mark.instances or ())
 
-    def mark(self, card: Card, cause: str, now: float) -> None:
+    def mark(self, card: Card, cause: str, now: float, instances: Sequence[Card] = ()) -> None:
         """A card that fails again soon after coming back stays out twice as long."""
         uuid = card.uuid or ""
         last = self._marks.get(uuid)
@@ -66,7 +78,10 @@ class Faults:
             relapsed = last is not None and now < last.until + _LONGEST_SECONDS
             seconds = max(self._seconds, min(2 * last.seconds, _LONGEST_SECONDS) if last and relapsed else 0)
             log.error("card withdrawn", extra={"uuid": uuid, "cause": cause, "seconds": seconds})
-        self._marks[uuid] = _Mark(card.index, card.model, card.memory_mib, cause, seconds, now + seconds)
+        mark = _Mark(card.index, card.model, card.memory_mib, cause, seconds, now + seconds)
+        if card.mode is Mode.DIVIDED:
+            mark = structs.replace(mark, instances=msgspec.convert(instances, list[_Instance], from_attributes=True))
+        self._marks[uuid] = mark
         self._save()
 
     def recover(self, uuid: str, now: float) -> bool:

@@ -93,7 +93,7 @@ class Hardware:
         self._meter.tick(inventory.cards, now)
         if now >= self._next_survey:
             self._next_survey = now + SURVEY_SECONDS
-            inventory.survey(now)
+            inventory.survey(now, is_server=self.census.is_server)
             self._surveyed(inventory.cards, self._meter.survey(inventory.cards, now))
 
     def _readings(self, now: float) -> Readings:

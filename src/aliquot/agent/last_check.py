@@ -50,7 +50,7 @@ def total_loads(cards: Cards, pods: Iterable[Sequence[Hold]]) -> Loads:
 
 def on_named_cards(cards: Cards, holds: Sequence[Hold], promised: Loads) -> tuple[Hold, ...]:
     """The holds, each with a UUID and an amount. One that leaves the choice to the node gets a card to itself."""
-    by_index = {card.index: uuid for uuid, card in cards.items()}
+    by_index = {card.index: uuid for uuid, card in cards.items() if not card.parent}
     named: list[Hold] = []
     for hold in sorted(holds, key=lambda hold: (hold.uuid is None and hold.index is None, hold.span)):
         if hold.uuid is None and hold.index is None:
@@ -77,7 +77,8 @@ def check_room(cards: Cards, holds: Sequence[Hold], admitted: Loads) -> None:
 
 
 def _placed(hold: Hold, card: Card) -> Hold:
-    share = Share(hold.share.memory_on(card.memory_mib), cores=hold.share.cores)
+    """A MIG instance has its own compute, so it needs no limit."""
+    share = Share(hold.share.memory_on(card.memory_mib), cores=0 if card.parent else hold.share.cores)
     return structs.replace(hold, share=share, uuid=card.uuid, index=None)
 
 
@@ -86,8 +87,9 @@ def _free_card(cards: Cards, hold: Hold, earlier: list[Hold], promised: Loads) -
     own = {other.uuid for other in earlier}
     for uuid in sorted(cards, key=lambda uuid: uuid not in own):
         card = cards[uuid]
-        if card.healthy and not promised[uuid].slots:
+        if card.healthy and card.profile == hold.share.profile and not promised[uuid].slots:
             load = pod_loads(cards, [*earlier, _placed(hold, card)])[uuid]
             if load.fits(card):
                 return uuid
-    raise NotStarted(Cause.OVERFILL, f"container {hold.container} was granted a whole card, and none is free")
+    what = f"a MIG instance of the profile {hold.share.profile}" if hold.share.profile else "a whole card"
+    raise NotStarted(Cause.OVERFILL, f"container {hold.container} was granted {what}, and none is free")

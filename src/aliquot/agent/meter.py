@@ -15,7 +15,7 @@ from aliquot.agent.last_check import Cards
 from aliquot.agent.nvml import Load, Nvml
 from aliquot.agent.throttle import PERIOD_SECONDS, Throttle
 from aliquot.agent.usage_file import CardUsage, read_launches, read_usage
-from aliquot.model.cards import ALL_CORES, Card, Hold
+from aliquot.model.cards import ALL_CORES, Card, Hold, Mode
 
 AVERAGE_SECONDS = 2  # of samples that each cover the second before
 
@@ -26,6 +26,7 @@ class ShareReading(NamedTuple):
     tenant: Tenant
     position: int
     hold: Hold
+    card: Card | None  # None if the node no longer has it
     used_bytes: int | None
     untracked_bytes: int | None  # what NVML shows beyond the shim's total
     busy: float | None
@@ -101,8 +102,8 @@ class Meter:
             }
 
     def tick(self, cards: Cards, now: float) -> None:
-        """Call this every PERIOD_SECONDS."""
-        by_card = {uuid: self._busy(uuid, now) for uuid in cards}
+        """Call this every PERIOD_SECONDS. NVML has no utilisation under MIG."""
+        by_card = {uuid: self._busy(uuid, now) for uuid, card in cards.items() if card.mode is Mode.SLICED}
         seconds, self._ticked = now - self._ticked, now
         for origin, followed in self._followed.items():
             shares = [by_card.get(uuid) for uuid in followed.uuids]
@@ -114,7 +115,11 @@ class Meter:
         for followed in self._followed.values():
             followed.note_launches(now)
         self._processes.forget_unused(now)
-        outside = {uuid: self._memory(uuid, now).outside_bytes for uuid in cards}
+        outside = {
+            # Nothing is kept back of a card that is given whole to a remote pod, or whose instances stand for it.
+            uuid: 0 if self._census.is_server or card.mode is Mode.DIVIDED else self._memory(uuid, now).outside_bytes
+            for uuid, card in cards.items()
+        }
         return {uuid: size for uuid, size in outside.items() if size is not None}
 
     def read(self, cards: Cards, now: float) -> tuple[list[CardReading], list[ShareReading]]:
@@ -125,9 +130,8 @@ class Meter:
             files, count = followed.tenant.files, len(followed.uuids)
             usage = read_usage(files.usage, count) if files else None
             for position, uuid in enumerate(followed.uuids):
-                shares.append(
-                    _share(origin, followed, position, memory.get(uuid), usage[position] if usage else None, now)
-                )
+                counts = usage[position] if usage else None
+                shares.append(_share(origin, followed, position, cards.get(uuid), memory.get(uuid), counts, now))
         return [
             CardReading(card, memory[uuid].used_bytes, memory[uuid].outside_bytes, self._nvml.load(uuid))
             for uuid, card in cards.items()
@@ -153,7 +157,8 @@ class Meter:
             else:
                 by_origin[origin] = _sum([by_origin.get(origin, 0), size])
         outside = _sum([size for origin, size in by_origin.items() if origin.pod_uid not in self._census.counted_pods])
-        return _Memory(memory.used_bytes, by_origin, None if unplaced and not outside else outside, unplaced)
+        unknown = self._census.is_server or (unplaced and not outside)
+        return _Memory(memory.used_bytes, by_origin, None if unknown else outside, unplaced)
 
     def _charge(self, cards: Cards, now: float) -> None:
         used: dict[Account, float] = defaultdict(float)
@@ -168,7 +173,13 @@ class Meter:
 
 
 def _share(
-    origin: Origin, followed: _Followed, position: int, memory: _Memory | None, usage: CardUsage | None, now: float
+    origin: Origin,
+    followed: _Followed,
+    position: int,
+    card: Card | None,
+    memory: _Memory | None,
+    usage: CardUsage | None,
+    now: float,
 ) -> ShareReading:
     tracked = usage.used_bytes if usage else None
     measured, samples = None, followed.busy[position]
@@ -185,6 +196,7 @@ def _share(
         followed.tenant,
         position,
         followed.tenant.holds[position],
+        card,
         used_bytes=tracked if measured is None else measured,
         untracked_bytes=None if measured is None or tracked is None else measured - tracked,
         busy=busy,

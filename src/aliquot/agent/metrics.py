@@ -7,7 +7,7 @@ from aliquot.agent.last_check import Cause
 from aliquot.agent.meter import CardReading, ShareReading
 from aliquot.manifests import hami_monitor, hami_series
 from aliquot.manifests.series import Page
-from aliquot.model.cards import ALL_CORES
+from aliquot.model.cards import ALL_CORES, Mode
 
 _MEANINGS = {
     "container_gpu_memory_used_bytes": "Memory that the container's processes hold on the card.",
@@ -23,6 +23,7 @@ _MEANINGS = {
     "gpu_memory_outside_bytes": "Memory held by processes outside Kubernetes, or in pods that asked for no GPU.",
     "gpu_utilization_ratio": "Part of the time in which the card runs a kernel.",
     "gpu_healthy": "1 while the card takes new containers.",
+    "gpu_mig_instance_info": "1 for each MIG instance, with its parent card and its profile.",
     "gpu_xid_errors_total": "Xids that the driver reported.",
     "gpu_granted_seconds_total": "Card-seconds granted.",
     "gpu_used_seconds_total": "Card-seconds of compute used.",
@@ -37,7 +38,10 @@ def make_page(node: str, readings: Readings, refusals: Mapping[Cause, int], *, h
     if hami:
         hami_series.add_build_info(page)
         for card, used_bytes, _, load in readings.cards:
-            hami_monitor.add_card(page, node, card, used_bytes=used_bytes, busy=load.busy, memory_busy=load.memory_busy)
+            if not card.parent:
+                hami_monitor.add_card(
+                    page, node, card, used_bytes=used_bytes, busy=load.busy, memory_busy=load.memory_busy
+                )
         for share in readings.shares:
             _add_hami_share(page, share)
     return page
@@ -49,6 +53,8 @@ def _figures(
     for card in readings.cards:
         labels = {"node": node, "uuid": card.card.uuid or "", "model": card.card.model}
         yield from ((f"gpu_{name}", labels, value) for name, value in _card_figures(card))
+        if parent := card.card.parent:
+            yield "gpu_mig_instance_info", labels | {"parent": parent, "profile": card.card.profile}, 1
     for share in readings.shares:
         tenant, uuid = share.tenant, share.hold.uuid or ""
         labels = {"namespace": tenant.namespace, "pod": tenant.pod, "container": tenant.container, "uuid": uuid}
@@ -63,11 +69,13 @@ def _figures(
 
 
 def _card_figures(reading: CardReading) -> Iterator[tuple[str, float | None]]:
+    yield "healthy", reading.card.healthy
+    if reading.card.mode is Mode.DIVIDED:  # its instances have the rest, which a sum must not count twice
+        return
     yield "memory_size_bytes", reading.card.memory_mib << 20
     yield "memory_used_bytes", reading.used_bytes
     yield "memory_outside_bytes", reading.outside_bytes
     yield "utilization_ratio", reading.load.busy
-    yield "healthy", reading.card.healthy
 
 
 def _container_figures(reading: ShareReading) -> Iterator[tuple[str, float | None]]:
@@ -92,9 +100,12 @@ def _add_hami_share(page: Page, reading: ShareReading) -> None:
     if usage and reading.untracked_bytes is not None:
         buffers = usage.used_bytes - usage.context_bytes
         parts = hami_monitor.Parts(usage.context_bytes, max(reading.untracked_bytes, 0), buffers)
+    instance = reading.card if reading.card and reading.card.parent else None
+    uuid = hami_series.device_uuid(instance) if instance else reading.hold.uuid or ""
     hami_monitor.add_container(
         page,
-        (tenant.namespace, tenant.pod, tenant.container, reading.position, reading.hold.uuid or ""),
+        (tenant.namespace, tenant.pod, tenant.container, reading.position, uuid),
+        instance=instance,
         limit_bytes=reading.hold.share.memory_mib << 20,
         used_bytes=reading.used_bytes,
         parts=parts,

@@ -4,7 +4,7 @@ One thread at a time may use it.
 """
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import pynvml
 
+from aliquot.model.cards import Site
 from aliquot.model.errors import AliquotError
 
 APPLICATION_XIDS = frozenset({13, 31, 43, 45, 68, 109})  # a program's own faults, which leave the card sound
@@ -20,15 +21,25 @@ WINDOW_SECONDS = 1  # the longest that a driver takes to make a sample
 
 _ATTEMPTS = 3
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
+# An empty place, an instance that has just been destroyed, or one that this process may not see.
+_NO_INSTANCE = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_INVALID_ARGUMENT, pynvml.NVML_ERROR_NO_PERMISSION)
+
+
+class Instance(NamedTuple):
+    uuid: str
+    profile: str  # as NVML writes it
+    memory_mib: int
+    site: Site
 
 
 class Device(NamedTuple):
     uuid: str
     index: int  # type: ignore[assignment]
     model: str
-    memory_mib: int  # less the driver's reserve
+    memory_mib: int  # less the driver's reserve; 0 for a card in MIG mode that does not tell it
     numa: int
     mig: bool
+    instances: tuple[Instance, ...] = ()
 
 
 class Memory(NamedTuple):
@@ -51,6 +62,7 @@ class Xid(NamedTuple):
 class Nvml:
     def __init__(self) -> None:
         self._handles: dict[str, Any] = {}
+        self._instance_handles: dict[str, Any] = {}  # as of the last listing: the driver reuses them
         self._events: Any = None
 
     def __enter__(self) -> Self:
@@ -73,14 +85,16 @@ class Nvml:
 
     def devices(self) -> list[Device]:
         """Those that answer."""
-        found = []
+        found, self._instance_handles = [], {}
         for index in range(_ask(pynvml.nvmlDeviceGetCount) or 0):
             with suppress(pynvml.NVMLError):
                 handle = pynvml.nvmlDeviceGetHandleByIndex(index)
                 uuid, model = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
-                mig = _ask(pynvml.nvmlDeviceGetMigMode, handle)
-                size, _ = _size_and_use(handle)
-                found.append(Device(uuid, index, model, size >> 20, _numa_node(handle), mig=bool(mig and mig[0])))
+                mig = bool((_ask(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0])
+                # Only a privileged caller is told the memory of a card in MIG mode.
+                size, _ = (_ask(_size_and_use, handle) or (0, 0)) if mig else _size_and_use(handle)
+                instances = self._instances(handle) if mig else ()
+                found.append(Device(uuid, index, model, size >> 20, _numa_node(handle), mig, instances))
                 self._handles[uuid] = handle
         return found
 
@@ -128,7 +142,24 @@ class Nvml:
         uuids = (uuid for uuid, handle in self._handles.items() if bytes(handle) == bytes(event.device))
         return Xid(next(uuids, None), event.eventData)
 
+    def _instances(self, parent: Any) -> tuple[Instance, ...]:
+        """The compute instances of one GPU instance share its memory, so each is given an equal part."""
+        found = []
+        for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(parent)):
+            try:
+                handle = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(parent, index)
+                found.append(_instance(parent, handle))
+            except pynvml.NVMLError as error:
+                if error.value not in _NO_INSTANCE:
+                    raise
+            else:
+                self._instance_handles[found[-1].uuid] = handle
+        sharers = Counter(each.site.gpu_instance for each in found)
+        return tuple(each._replace(memory_mib=each.memory_mib // sharers[each.site.gpu_instance]) for each in found)
+
     def _handle(self, uuid: str) -> Any:
+        if uuid.startswith("MIG-"):
+            return self._instance_handles.get(uuid)
         if uuid not in self._handles and (handle := _ask(pynvml.nvmlDeviceGetHandleByUUID, uuid)) is not None:
             self._handles[uuid] = handle
         return self._handles.get(uuid)
@@ -139,6 +170,15 @@ def _ask(call: Callable[..., Any], *arguments: object) -> Any:
         return call(*arguments)
     except pynvml.NVMLError:
         return None
+
+
+def _instance(parent: Any, handle: Any) -> Instance:
+    ids = pynvml.nvmlDeviceGetGpuInstanceId(handle), pynvml.nvmlDeviceGetComputeInstanceId(handle)
+    gpu_instance = _ask(pynvml.nvmlDeviceGetGpuInstanceById, parent, ids[0])
+    info = None if gpu_instance is None else _ask(pynvml.nvmlGpuInstanceGetInfo, gpu_instance)
+    site = Site(*ids) if info is None else Site(*ids, info.placement.start, info.placement.size)
+    profile = pynvml.nvmlDeviceGetName(handle).rpartition(" ")[2]  # as in "NVIDIA A30 MIG 2g.12gb"
+    return Instance(pynvml.nvmlDeviceGetUUID(handle), profile, _size_and_use(handle)[0] >> 20, site)
 
 
 def _size_and_use(handle: Any) -> tuple[int, int]:

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from functools import partial
 
 from aiohttp import web
-from msgspec import Raw
+from msgspec import Raw, structs
 from prometheus_client import ProcessCollector
 
 from aliquot.agent import libraries
@@ -32,8 +32,9 @@ from aliquot.agent.withholding import Withholding
 from aliquot.kube import watch
 from aliquot.kube.api import Api, connect
 from aliquot.kube.serving import metrics_page, on_stop_signal, serving, until_one_ends
-from aliquot.manifests import native, objects
+from aliquot.manifests import lupine, mig, native, objects
 from aliquot.manifests.lenient import decode
+from aliquot.model.cards import Mode
 from aliquot.model.errors import AliquotError
 
 log = logging.getLogger(__name__)
@@ -70,7 +71,9 @@ class _Agent:
         self._tenants = Tenants(store, specs, self._changed.set)
         self._notices = Notices(api, settings.node)
         self._starter = Starter(self._checkpoint, self._tenants, self._notices)
-        self._plugins = [Plugin(resource, settings.plugin_folder, self._starter.start) for resource in RESOURCES]
+        self._cards: Cards = {}
+        self._plugins: dict[str, Plugin] = {}  # by resource
+        self._new_plugins: asyncio.Queue[Plugin] = asyncio.Queue()
         self._withholding = Withholding()
         self._surveyed = asyncio.Event()
         self._process = ProcessCollector(registry=None)
@@ -87,7 +90,7 @@ class _Agent:
         node = self._settings.node
         watches: list[tuple[watch.Collection, Callable[[Raw], None], Callable[[str], None]]] = [
             (watch.Collection("/api/v1/pods", f"spec.nodeName={node}"), self._pod_changed, self._tenants.pod_gone),
-            (watch.Collection(watch.NODES.path, f"metadata.name={node}"), self._notices.node_changed, lambda _: None),
+            (watch.Collection(watch.NODES.path, f"metadata.name={node}"), self._node_changed, lambda _: None),
             (_REPORT_ONLY, self._namespace_changed, self._namespace_gone),
         ]
         # A wrong address, role or node name fails now, and loudly.
@@ -110,12 +113,14 @@ class _Agent:
         with self._hardware:
             await self._surveyed.wait()
             self._starter.restore()
-            await until_one_ends([self._keep_up(), *map(self._register, self._plugins)])
+            await until_one_ends([self._keep_up(), self._register()])
 
-    async def _register(self, plugin: Plugin) -> None:
+    async def _register(self) -> None:
         """Once the kubelet advertises a slot, the scheduler trusts the node's cards, so those come first."""
         await self._notices.published.wait()
-        await plugin.run()
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                tasks.create_task((await self._new_plugins.get()).run())
 
     async def _keep_up(self) -> None:
         while True:
@@ -124,6 +129,7 @@ class _Agent:
                 self._tenants.adopt_started(self._checkpoint.latest())
                 self._notices.keep_only(self._tenants.pods.keys())
                 self._hardware.census = self._tenants.census()
+                self._publish()
                 self._offer()
                 self._tenants.tidy()
             except OSError as error:
@@ -131,21 +137,41 @@ class _Agent:
             await self._changed.wait()
             await asyncio.sleep(_SETTLE_SECONDS)
 
+    def _publish(self) -> None:
+        """HAMi records a MIG pod under the parent. While one runs, any of that card's instances may be in use."""
+        recorded, cards = self._tenants.recorded_cards(), self._withholding.offered(self._cards)
+        self._notices.publish([structs.replace(c, healthy=False) if c.parent in recorded else c for c in cards])
+
     def _offer(self) -> None:
-        cards, entries = self._tenants.cards, self._checkpoint.latest()
-        self._notices.publish(self._withholding.offered(cards))
-        total = sum(card.slots for card in cards.values())
-        healthy = sum(card.slots for card in cards.values() if card.healthy)
-        for plugin in self._plugins:
-            ours = (e for e in entries if e.resource == plugin.resource and e.pod_uid in self._tenants.pods)
+        """A profile whose last instance has gone is still served, with no devices."""
+        entries = self._checkpoint.latest()
+        profiles = sorted({mig.PREFIX + card.profile for card in self._tenants.cards.values() if card.profile})
+        for resource in (*RESOURCES, *profiles):
+            if resource not in self._plugins:
+                self._plugins[resource] = Plugin(resource, self._settings.plugin_folder, self._starter.start)
+                self._new_plugins.put_nowait(self._plugins[resource])
+        for resource, plugin in self._plugins.items():
+            cards = [
+                card for card in self._tenants.cards.values() if resource in (*RESOURCES, mig.PREFIX + card.profile)
+            ]
+            total, healthy = sum(card.slots for card in cards), sum(card.slots for card in cards if card.healthy)
+            ours = (e for e in entries if e.resource == resource and e.pod_uid in self._tenants.pods)
             plugin.offer(device_health({name for entry in ours for name in entry.ids}, total, healthy))
 
     def _cards_surveyed(self, cards: Cards, outside_bytes: Mapping[str, int] | None) -> None:
         withheld = outside_bytes is not None and self._withholding.observe(outside_bytes)
-        if withheld or cards != self._tenants.cards:
-            self._tenants.cards = cards
+        if withheld or cards != self._cards:
+            self._cards = cards
+            self._tenants.cards = {uuid: card for uuid, card in cards.items() if card.mode is not Mode.DIVIDED}
             self._changed.set()
         self._surveyed.set()
+
+    def _node_changed(self, raw: Raw) -> None:
+        self._notices.node_changed(raw)
+        is_server = lupine.SERVER_LABEL in decode(raw, objects.Object).metadata.labels
+        if is_server != self._tenants.is_server:
+            self._tenants.is_server = is_server
+            self._changed.set()
 
     def _pod_changed(self, raw: Raw) -> None:
         try:
@@ -170,7 +196,7 @@ class _Agent:
     async def _ready(self, _: web.Request) -> web.Response:
         if not self._notices.published.is_set():
             return web.Response(status=503, text="the node's cards are not published yet\n")
-        if waiting := [plugin.resource for plugin in self._plugins if not plugin.is_registered]:
+        if waiting := [resource for resource, plugin in self._plugins.items() if not plugin.is_registered]:
             return web.Response(status=503, text=f"the kubelet has not taken {' or '.join(waiting)}\n")
         return web.Response(text="ok\n")
 

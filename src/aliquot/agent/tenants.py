@@ -24,7 +24,8 @@ log = logging.getLogger(__name__)
 
 class Tenants:
     def __init__(self, store: Store, specs: Specs, changed: Callable[[], None]) -> None:
-        self.cards: Cards = {}
+        self.cards: Cards = {}  # what a grant may name: a card in MIG mode is here as its instances
+        self.is_server = False
         self.pods: dict[str, NodePod] = {}  # by UID; a terminating pod is here, and a finished one is not
         self.admitted = store.admissions()
         self._store = store
@@ -122,7 +123,11 @@ class Tenants:
                         report_only=pod.namespace in self._report_only,
                     )
         counted = frozenset(uid for uid, pod in self.pods.items() if pod.counted or uid in self.admitted)
-        return Census(tenants, counted, {account: cost / MILLION for account, cost in granted.items()})
+        return Census(tenants, counted, {account: cost / MILLION for account, cost in granted.items()}, self.is_server)
+
+    def recorded_cards(self) -> set[str]:
+        """The UUIDs in the records of pods that have started, whoever started them."""
+        return {hold.uuid for pod in self.pods.values() if pod.ids for hold in pod.granted if hold.uuid}
 
     def _admitted_pods(self) -> Iterator[tuple[NodePod, Admission]]:
         return ((self.pods[uid], admission) for uid, admission in self.admitted.items() if uid in self.pods)
@@ -146,7 +151,7 @@ class Tenants:
         return self._admit(pod, named)
 
     def _holds(self, pod: NodePod, entries: Sequence[Entry]) -> Sequence[Hold]:
-        """The pod's grant; or the whole cards that NVIDIA's plugin chose for it, whose device IDs begin with UUIDs."""
+        """The pod's grant; or the cards or instances that NVIDIA's plugin chose, whose device IDs begin with UUIDs."""
         if any(hold.uuid for hold in pod.granted):
             return pod.granted
         spans = {container.name: container.span for container in pod.containers}

@@ -29,8 +29,8 @@ class Withholding:
         return self._mib != before
 
     def offered(self, cards: Cards) -> list[Card]:
-        """It may be less than is already granted. It is never 0, which would mean that the size is unknown."""
+        """It may be less than is already granted. It never falls to 0, which would mean that the size is unknown."""
         return [
-            structs.replace(card, memory_mib=max(card.memory_mib - self._mib.get(uuid, 0), 1))
+            structs.replace(card, memory_mib=max(card.memory_mib - self._mib.get(uuid, 0), min(card.memory_mib, 1)))
             for uuid, card in cards.items()
         ]

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from aliquot.manifests.hami_series import Series, as_legacy, card_labels, without
+from aliquot.manifests.hami_series import Series, as_legacy, card_labels, instance_labels, without
 from aliquot.manifests.series import Page
 from aliquot.model.cards import Card
 
@@ -23,6 +23,7 @@ _BUSY = Series(
 _IDLE = Series(
     "hami_container_last_kernel_elapsed_seconds", "Device_last_kernel_of_container", "Time since its last kernel."
 )
+_INSTANCE = Series("hami_mig_device_info", "MigInfo", "1 for each MIG instance that the container has.")
 
 
 class Parts(NamedTuple):
@@ -46,6 +47,7 @@ def add_container(
     page: Page,
     share: tuple[str, str, str, int, str],
     *,
+    instance: Card | None,
     limit_bytes: int,
     used_bytes: int | None,
     parts: Parts | None,
@@ -63,6 +65,9 @@ def add_container(
             part.add(page, labels, size)
     _BUSY.add(page, labels, _percent(busy))
     _IDLE.add(page, labels, None if idle_seconds is None else int(idle_seconds))
+    if instance:
+        identity = instance_labels(instance)
+        _INSTANCE.add(page, labels | identity, 1, as_legacy(labels) | {"instanceid": identity["gpu_instance_id"]})
 
 
 def _percent(ratio: float | None) -> int | None:

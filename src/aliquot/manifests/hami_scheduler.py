@@ -1,9 +1,11 @@
 """The series of HAMi's scheduler: what is promised of each card, to each pod, and under each namespace's quota."""
 
+from collections.abc import Iterable, Mapping, Sequence
+
 from aliquot.manifests import hami_asks
-from aliquot.manifests.hami_series import Series, as_legacy, card_labels, without
+from aliquot.manifests.hami_series import Series, as_legacy, card_labels, device_uuid, instance_labels, without
 from aliquot.manifests.series import Page
-from aliquot.model.cards import Card, Load
+from aliquot.model.cards import ALL_CORES, MILLION, Card, Load
 from aliquot.model.pods import Pod
 from aliquot.model.queues import NamespaceQuota
 
@@ -16,6 +18,7 @@ _OVERVIEW = Series("hami_node_gpu_overview", "nodeGPUOverview", "Bytes granted o
 _FULLNESS = Series(
     "hami_node_gpu_memory_allocated_ratio", "nodeGPUMemoryPercentage", "Part of the card's memory granted, 0 to 1."
 )
+_INSTANCE = Series("hami_node_gpu_mig_instance_info", "nodeGPUMigInstance", "1 for each MIG instance that is granted.")
 _POD_MEMORY = Series("hami_vgpu_memory_allocated_bytes", "vGPUMemoryAllocated", "Memory granted to the pod.")
 _POD_CORES = Series("hami_vgpu_core_allocated_ratio", "vGPUCoreAllocated", "Percent of compute granted to the pod.")
 _OLD_POD_MEMORY = Series(None, "vGPUPodsDeviceAllocated", "Bytes granted to the pod.")
@@ -25,7 +28,43 @@ _QUOTA_USED = Series("hami_resource_quota_used", "QuotaUsed", "MiB or percent of
 _QUOTA_LIMIT = Series("hami_resource_quota_limit", None, "The namespace's quota, in MiB or percent of compute.")
 
 
-def add_card(page: Page, node: str, card: Card, load: Load) -> None:
+def add_node(
+    page: Page, node: str, cards: Sequence[Card], used: Sequence[Load], pods: Iterable[tuple[Pod, Mapping[int, Load]]]
+) -> None:
+    """Loads are by position in `cards`. HAMi knows a card by its UUID, so those that have none are left out."""
+    physical = {card.uuid: card for card in cards if card.uuid and not card.profile}
+    for uuid, load in _by_physical_card(zip(cards, used, strict=True)).items():
+        _add_card(page, node, physical[uuid], load)
+    for card, load in zip(cards, used, strict=True):
+        if card.parent and load.slots:
+            _add_instance(page, node, card)
+    for pod, loads in pods:
+        for uuid, load in _by_physical_card((cards[position], load) for position, load in loads.items()).items():
+            _add_pod(page, node, pod, physical[uuid], load)
+
+
+def _by_physical_card(loads: Iterable[tuple[Card, Load]]) -> dict[str, Load]:
+    """A granted instance takes its share of the parent's compute."""
+    sums: dict[str, Load] = {}
+    for card, load in loads:
+        if uuid := device_uuid(card):
+            part = load._replace(cores=card.share * ALL_CORES // MILLION) if card.parent and load.slots else load
+            sums[uuid] = sums[uuid].plus(part) if uuid in sums else part
+    return sums
+
+
+def _add_instance(page: Page, node: str, instance: Card) -> None:
+    card, identity = without(card_labels(node, instance, ""), "device_type"), instance_labels(instance)
+    start, size = (instance.site.start, instance.site.size) if instance.site else (None, None)
+    placement = {"placement_start": "" if start is None else str(start), "placement_size": str(size or "")}
+    # The legacy series has no other label that tells instances apart.
+    site = instance.site
+    number = instance.uuid if site is None else site.gpu_instance
+    name = f"{instance.profile}-{number}" + (f"-{site.compute_instance}" if site and site.compute_instance else "")
+    _INSTANCE.add(page, card | identity | placement, 1, as_legacy(card) | {"migname": name})
+
+
+def _add_card(page: Page, node: str, card: Card, load: Load) -> None:
     labels = card_labels(node, card, card.model)
     with_cores = labels | {"device_cores": str(card.cores)}
     _MEMORY_LIMIT.add(page, labels, card.memory_mib << 20)
@@ -37,7 +76,7 @@ def add_card(page: Page, node: str, card: Card, load: Load) -> None:
     _FULLNESS.add(page, labels, _fullness(card, load), as_legacy(without(labels, "device_type")))
 
 
-def add_pod(page: Page, node: str, pod: Pod, card: Card, load: Load) -> None:
+def _add_pod(page: Page, node: str, pod: Pod, card: Card, load: Load) -> None:
     """As in HAMi, a pod's containers are merged on each card, and called container 0."""
     labels = {"namespace": pod.namespace, "pod": pod.name, "container_index": "0", "device_uuid": card.uuid or ""}
     labels, legacy = labels | {"node": node}, as_legacy(labels) | {"nodename": node}

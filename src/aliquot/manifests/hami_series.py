@@ -52,7 +52,22 @@ def without(labels: Labels, key: str) -> dict[str, str]:
 
 
 def card_labels(node: str, card: Card, device_type: str) -> dict[str, str]:
-    return {"node": node, "device_index": str(card.index), "device_uuid": card.uuid or "", "device_type": device_type}
+    return {"node": node, "device_index": str(card.index), "device_uuid": device_uuid(card), "device_type": device_type}
+
+
+def device_uuid(card: Card) -> str:
+    """HAMi shows a MIG instance under its parent."""
+    return card.parent or card.uuid or ""
+
+
+def instance_labels(instance: Card) -> dict[str, str]:
+    site = instance.site
+    return {
+        "mig_uuid": instance.uuid or "",
+        "profile": instance.profile,
+        "gpu_instance_id": str(site.gpu_instance) if site else "",
+        "compute_instance_id": str(site.compute_instance) if site else "",
+    }
 
 
 def add_build_info(page: Page) -> None:

@@ -17,6 +17,7 @@ from aliquot.model.cards import (
     Card,
     Mode,
     Share,
+    Site,
     nominal_share,
 )
 
@@ -30,16 +31,20 @@ def profile_name(nvml_name: str) -> str:
     return nvml_name.replace("+", ".").replace(",", ".")
 
 
-def instance_of(parent: Card, uuid: str | None, profile: str, memory_mib: int) -> Card:
+def instance_of(
+    parent: Card, uuid: str | None, profile: str, memory_mib: int, site: Site | None = None, *, healthy: bool = True
+) -> Card:
     return structs.replace(
         parent,
         uuid=uuid,
         memory_mib=memory_mib,
         slots=1,
+        healthy=healthy and parent.healthy,
         mode=Mode.MIG,
         profile=profile,
         parent=parent.uuid,
         share=share_of(profile, memory_mib, parent.memory_mib),
+        site=site,
     )
 
 

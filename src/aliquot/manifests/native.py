@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from aliquot.manifests.mig import instance_of
 from aliquot.manifests.values import Malformed, seconds, timestamp
-from aliquot.model.cards import DEFAULT_SLOTS, MAX_CARD_MIB, Card, Grant, Mode
+from aliquot.model.cards import DEFAULT_SLOTS, MAX_CARD_MIB, Card, Grant, Mode, Site
 from aliquot.model.pods import Grants, Move, Nomination
 
 CARDS = "aliquot.io/cards"
@@ -29,10 +29,12 @@ class _Versioned(Struct):
     version: int
 
 
-class _Instance(Struct):
+class _Instance(Struct, omit_defaults=True):
     uuid: str
     profile: str
     memory_mib: int
+    healthy: bool = True
+    site: Site | None = None
 
 
 class _Card(Struct, omit_defaults=True):
@@ -115,7 +117,8 @@ def read_cards(text: str) -> tuple[Card, ...]:
         cards.append(card if stored.instances is None else msgspec.structs.replace(card, mode=Mode.DIVIDED))
         if any(not each.profile for each in stored.instances or ()):
             raise Malformed(f"{CARDS}: each instance of {card.uuid} needs a profile")
-        cards += [instance_of(card, each.uuid, each.profile, each.memory_mib) for each in stored.instances or ()]
+        for each in stored.instances or ():
+            cards.append(instance_of(card, each.uuid, each.profile, each.memory_mib, each.site, healthy=each.healthy))
     return tuple(cards)
 
 

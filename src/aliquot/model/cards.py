@@ -43,6 +43,15 @@ class CardKind(NamedTuple):
     profile: str = ""
 
 
+class Site(Struct, frozen=True, gc=False):
+    """Where a MIG instance is on its parent. It only labels metrics."""
+
+    gpu_instance: int
+    compute_instance: int
+    start: int | None = None  # in slices of memory; the driver tells only a privileged caller
+    size: int | None = None
+
+
 class Card(Struct, frozen=True, gc=False):
     uuid: str | None  # None where only the number of cards is known
     index: int
@@ -58,6 +67,7 @@ class Card(Struct, frozen=True, gc=False):
     profile: str = ""  # of a MIG instance
     parent: str | None = None  # the UUID of the card that a MIG instance is part of
     share: int = MILLION  # of a physical card, in millionths
+    site: Site | None = None
 
     @property
     def kind(self) -> CardKind | None:

@@ -11,15 +11,17 @@ from typing import Any, NamedTuple, Self
 from uuid import UUID
 
 from aliquot.agent.libraries import stand_in_folder
+from aliquot.model.cards import Site
 from aliquot.model.errors import AliquotError
 
 CONTEXT_BYTES = 2 << 20
 
-_LOST, _MIG, _WSL, _JUNK_SAMPLES = 1, 2, 4, 8
+_LOST, _MIG, _WSL, _JUNK_SAMPLES, _DESTROYED = 1, 2, 4, 8, 16
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # of shim/stand_in/control.c: the result, then the arguments
     "create": (c_void_p, c_char_p),
     "open": (c_void_p, c_char_p),
     "add": (c_bool, c_void_p, c_char_p, c_char_p, c_uint64, c_uint64, c_uint64),
+    "make_instance": (None, c_void_p, c_int, c_uint, c_uint, c_uint, c_uint),
     "find": (c_int, c_void_p, c_char_p),
     "set_mode": (None, c_void_p, c_int, c_uint, c_bool),
     "raise_xid": (None, c_void_p, c_int, c_uint64),
@@ -30,17 +32,29 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # of shim/stand_in/control.c: the r
 }
 
 
+class StandInInstance(NamedTuple):
+    uuid: str
+    profile: str
+    memory_mib: int
+    site: Site
+
+
 class StandInCard(NamedTuple):
     uuid: str
     model: str
     memory_mib: int  # what programs can have
     reserve_mib: int = 0  # the driver's own, on top of that
     context_bytes: int = CONTEXT_BYTES  # for each process; a multiple of 2 MiB
+    instances: tuple[StandInInstance, ...] = ()  # with any, it is in MIG mode
 
 
 def card_uuid(node: str, index: int) -> str:
     """The same every time."""
     return f"GPU-{UUID(bytes=hashlib.sha256(f'{node}/{index}'.encode()).digest()[:16])}"
+
+
+def instance_uuid(parent: str, index: int) -> str:
+    return card_uuid(parent, index).replace("GPU-", "MIG-")
 
 
 class StandInDriver:
@@ -57,13 +71,22 @@ class StandInDriver:
         path = _state_file(folder)
         folder.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)
-        if not (machine := _control("create")(bytes(path))):
+        if not _control("create")(bytes(path)):
             raise AliquotError(f"cannot write {path}")
+        driver = cls(folder)
         for card in cards:
-            sizes = card.memory_mib << 20, card.reserve_mib << 20, card.context_bytes
-            if not _control("add")(machine, UUID(card.uuid.removeprefix("GPU-")).bytes, card.model.encode(), *sizes):
-                raise AliquotError(f"{path}: the stand-in driver has no room for {card.uuid}")
-        return cls(folder)
+            driver._add(card)
+            for instance in card.instances:
+                driver.make_instance(card, instance)
+        return driver
+
+    def make_instance(self, parent: StandInCard, instance: StandInInstance) -> None:
+        uuid, profile, memory_mib, site = instance
+        self._add(StandInCard(uuid, f"{parent.model} MIG {profile}", memory_mib, context_bytes=parent.context_bytes))
+        self._call("make_instance", parent.uuid, site.gpu_instance, site.compute_instance, site.start, site.size)
+
+    def destroy_instance(self, uuid: str) -> None:
+        self._call("set_mode", uuid, _DESTROYED, True)
 
     def environment(self, visible: Iterable[str] | None = None) -> dict[str, str]:
         """For a process that is to use this driver. `visible` has the UUIDs that a container was given."""
@@ -103,6 +126,11 @@ class StandInDriver:
     def busy_seconds(self, uuid: str, pid: int | None = None) -> float:
         """How long the card has run kernels: those of one live process, or everyone's."""
         return self._call("busy_nanoseconds", uuid, pid or 0) / 1e9
+
+    def _add(self, card: StandInCard) -> None:
+        sizes = card.memory_mib << 20, card.reserve_mib << 20, card.context_bytes
+        if not _control("add")(self._machine, UUID(card.uuid.partition("-")[2]).bytes, card.model.encode(), *sizes):
+            raise AliquotError(f"{self._path}: the stand-in driver has no room for {card.uuid}")
 
     def _call(self, name: str, uuid: str, *arguments: object) -> int:
         if (position := _control("find")(self._machine, uuid.encode())) < 0:

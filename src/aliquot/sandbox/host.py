@@ -8,17 +8,17 @@ import sys
 from pathlib import Path
 from typing import Self
 
-import ryaml
-
 from aliquot.agent.checkpoint import RESOURCES
 from aliquot.kube import watch
 from aliquot.kube.api import Api, ApiError
-from aliquot.manifests import nvidia
+from aliquot.manifests import mig
+from aliquot.model.cards import Site
 from aliquot.sandbox.children import LOOPBACK, Child, free_ports
 from aliquot.sandbox.device_manager import DeviceManager
-from aliquot.sandbox.driver import StandInCard, StandInDriver, card_uuid
+from aliquot.sandbox.driver import StandInCard, StandInDriver, StandInInstance, card_uuid, instance_uuid
 from aliquot.sandbox.nodes import Machine
 from aliquot.sandbox.runtime import Runtime
+from aliquot.sandbox.toolkit import cdi_devices, cdi_spec
 
 log = logging.getLogger(__name__)
 
@@ -37,14 +37,17 @@ class Host:
             shutil.rmtree(folder / name, ignore_errors=True)
         for name in ("cdi", "proc", "driver", "logs", "device-plugins"):
             (folder / name).mkdir(parents=True, exist_ok=True)
-        cards = [StandInCard(uuid, machine.model, machine.memory_mib, reserve_mib=_RESERVE_MIB) for uuid in self.uuids]
-        self.driver = StandInDriver.create(folder / "driver", cards)
-        self.runtime = Runtime(folder, self.driver, self.uuids)
-        self._describe_cards()
+        self.cards = [StandInCard(uuid, machine.model, machine.memory_mib, _RESERVE_MIB) for uuid in self.uuids]
+        if machine.instances:
+            self.cards[-1] = _divided(self.cards[-1], machine)
+        self.driver = StandInDriver.create(folder / "driver", self.cards)
+        self.runtime = Runtime(folder, self.driver, list(cdi_devices(self.cards)))
+        (self.runtime.cdi_folder / "nvidia.yaml").write_text(cdi_spec(self.cards))
+        self.resources = {*RESOURCES, *(mig.PREFIX + mig.profile_name(profile) for profile, _ in machine.instances)}
         # A socket's path may have 107 bytes, so its folder goes by a short name, whatever its real one.
         self._descriptor = os.open(folder / "device-plugins", os.O_RDONLY | os.O_DIRECTORY)
         self.plugin_folder = Path(f"/proc/{os.getpid()}/fd/{self._descriptor}")
-        self.advertised = asyncio.Event()  # the node's status shows devices of both resources
+        self.advertised = asyncio.Event()  # the node's status shows devices of all of those
         self._devices_changed = asyncio.Event()
         self.devices = DeviceManager(self.plugin_folder, self._devices_changed.set)
 
@@ -82,18 +85,17 @@ class Host:
                         await asyncio.sleep(2)
                         self._devices_changed.set()
                         continue
-                if all(map(room["allocatable"].get, RESOURCES)):
+                if all(map(room["allocatable"].get, self.resources)):
                     self.advertised.set()
         finally:
             await self.devices.stop()
 
-    def _describe_cards(self) -> None:
-        """As `nvidia-ctk cdi generate` does: each card by its index and by its UUID."""
-        devices = [
-            {"name": name, "containerEdits": {"deviceNodes": [{"path": f"/dev/nvidia{index}"}]}}
-            for index, uuid in enumerate(self.uuids)
-            for name in (str(index), uuid)
-        ]
-        shared = {"deviceNodes": [{"path": "/dev/nvidiactl"}], "env": ["NVIDIA_VISIBLE_DEVICES=void"]}
-        spec = {"cdiVersion": "0.5.0", "kind": nvidia.GPU, "devices": devices, "containerEdits": shared}
-        (self.runtime.cdi_folder / "nvidia.yaml").write_text(ryaml.dumps(spec))
+
+def _divided(card: StandInCard, machine: Machine) -> StandInCard:
+    """The instances lie side by side, each as wide as its profile's first digit."""
+    instances, start = [], 0
+    for position, (profile, memory_mib) in enumerate(machine.instances):
+        site = Site(position + 1, 0, start, size := int(profile[0]))
+        instances.append(StandInInstance(instance_uuid(card.uuid, position), profile, memory_mib, site))
+        start += size
+    return card._replace(instances=tuple(instances))

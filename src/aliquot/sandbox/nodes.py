@@ -2,7 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from aliquot.manifests import nvidia
+from aliquot.manifests import lupine, nvidia
+from aliquot.sandbox.children import LOOPBACK
 
 
 class Machine(NamedTuple):
@@ -10,23 +11,28 @@ class Machine(NamedTuple):
     model: str
     memory_mib: int  # of each card, less the driver's reserve
     cards: int
+    instances: tuple[tuple[str, int], ...] = ()  # into which MIG divides its last card: profiles, with their MiB
+    is_server: bool = False  # labelled as a Lupine server, though no Lupine runs
 
 
 FLEET = (
     Machine("gpu-a100", "NVIDIA A100-SXM4-80GB", 81000, 8),
     Machine("gpu-l40s", "NVIDIA L40S", 45000, 2),
     Machine("gpu-t4", "Tesla T4", 15000, 2),
+    Machine("mig-a30", "NVIDIA A30", 24000, 1, (("2g.12gb", 12000), ("1g.6gb", 6000), ("1g.6gb", 6000))),
+    Machine("remote-l4", "NVIDIA L4", 22500, 1, is_server=True),
 )
 
 
-def node_object(name: str, model: str) -> dict[str, Any]:
+def node_object(name: str, model: str, *, is_server: bool = False) -> dict[str, Any]:
     room = {"cpu": "64", "memory": "512Gi", "pods": "250"}
     labels = {"kubernetes.io/hostname": name, "kubernetes.io/os": "linux", nvidia.PRODUCT: model.replace(" ", "-")}
     return {
         "apiVersion": "v1",
         "kind": "Node",
-        "metadata": {"name": name, "labels": labels},
+        "metadata": {"name": name, "labels": labels | ({lupine.SERVER_LABEL: ""} if is_server else {})},
         "status": {
+            "addresses": [{"type": "InternalIP", "address": LOOPBACK}] if is_server else [],
             "capacity": room,
             "allocatable": room,
             "conditions": [{"type": "Ready", "status": "True", "reason": "StandIn"}],

@@ -96,7 +96,7 @@ async def _serve(
 
 
 async def _furnish(target: Target) -> None:
-    nodes = (node_object(machine.name, machine.model) for machine in FLEET)
+    nodes = (node_object(machine.name, machine.model, is_server=machine.is_server) for machine in FLEET)
     async with connect(target) as api:
         for path, item in [
             (_DEFINITIONS, queue_definition()),

@@ -5,7 +5,6 @@ That process has no mount namespace, so what would be mounted is named to it in 
 
 import asyncio
 import os
-import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -21,8 +20,7 @@ from aliquot.sandbox import proc_folder
 from aliquot.sandbox.children import die_with_parent
 from aliquot.sandbox.driver import StandInDriver
 from aliquot.sandbox.pod_spec import Work
-
-_CARD_NODE = re.compile(r"/dev/nvidia([0-9]+)")
+from aliquot.sandbox.toolkit import CdiDevice
 
 
 class NotCreated(Exception):
@@ -34,25 +32,26 @@ class Bundle(NamedTuple):
 
     variables: dict[str, str]
     mounts: dict[str, Path]  # by the path inside
-    cards: list[str]  # the UUIDs of the cards whose device nodes it has
+    cards: list[str]  # the UUIDs of the cards and MIG instances whose device nodes it has
 
 
 class Runtime:
-    def __init__(self, folder: Path, driver: StandInDriver, uuids: Sequence[str]) -> None:
+    def __init__(self, folder: Path, driver: StandInDriver, devices: Sequence[CdiDevice]) -> None:
         self.cdi_folder = folder / "cdi"
         self.proc_root = folder / "proc"
         self.log_folder = folder / "logs"
         self._driver = driver
-        self._uuids = uuids
+        self._devices = devices
 
     def create(self, allocations: Sequence[plugin_api.Message]) -> Bundle:
         """Raises NotCreated."""
         bundle = Bundle({variable.name: variable.value for each in allocations for variable in each.envs}, {}, [])
+        nodes: set[str] = set()
         for edits in self._edits([device.name for each in allocations for device in each.cdi_devices]):
             bundle.variables.update(variable.split("=", 1) for variable in edits.get("env", ()))
             bundle.mounts.update((m["containerPath"], Path(m["hostPath"])) for m in edits.get("mounts", ()))
-            nodes = (_CARD_NODE.fullmatch(node["path"]) for node in edits.get("deviceNodes", ()))
-            bundle.cards.extend(self._uuids[int(node[1])] for node in nodes if node)
+            nodes.update(node["path"] for node in edits.get("deviceNodes", ()))
+        bundle.cards.extend(device.uuid for device in self._devices if nodes.issuperset(device.nodes))
         for source in bundle.mounts.values():
             if not source.exists():
                 raise NotCreated(f"cannot mount {source}: no such file")

@@ -8,7 +8,7 @@ from aliquot.engine.engine import Engine
 from aliquot.engine.holdings import Loads
 from aliquot.manifests import hami_scheduler, hami_series, kai_series, lupine, remote_series
 from aliquot.manifests.series import Page
-from aliquot.model.cards import ALL_CORES, Card, Load
+from aliquot.model.cards import ALL_CORES, Card, Load, Mode
 from aliquot.model.nodes import Node
 from aliquot.model.pods import Pod
 from aliquot.model.queues import Amounts, NamespaceQuota, QueueFigures
@@ -64,7 +64,8 @@ class Books(NamedTuple):
         page = Page()
         for books in self.nodes:
             for card, load in zip(books.node.cards, books.used, strict=True):
-                _add_card(page, books.node.name, card, load)
+                if card.mode is not Mode.DIVIDED or load.slots:  # else its instances stand for it
+                    _add_card(page, books.node.name, card, load)
         for figures in self.queues:
             name = figures.queue.name
             for key, cards in gpu_figures(figures).items():
@@ -77,16 +78,10 @@ class Books(NamedTuple):
         return page
 
     def _add_hami(self, page: Page) -> None:
-        """HAMi knows a card by its UUID, so those that have none are left out."""
         hami_series.add_build_info(page)
         for node, used, pods, loads in self.nodes:
-            for card, load in zip(node.cards, used, strict=True):
-                if card.uuid:
-                    hami_scheduler.add_card(page, node.name, card, load)
-            for uid, pod in pods.items():
-                for position, load in loads[uid].items():
-                    if node.cards[position].uuid and not pod.state.is_kept:
-                        hami_scheduler.add_pod(page, node.name, pod, node.cards[position], load)
+            holders = ((pod, loads[uid]) for uid, pod in pods.items() if not pod.state.is_kept)
+            hami_scheduler.add_node(page, node.name, node.cards, used, holders)
         for quota, load in self.quotas:
             hami_scheduler.add_quota(page, quota, load)
 

@@ -1,0 +1,40 @@
+"""Stands in for NVIDIA's container toolkit: which device nodes each card needs, and the CDI spec that says so."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import ryaml
+
+from aliquot.manifests import nvidia
+from aliquot.sandbox.driver import StandInCard
+
+
+class CdiDevice(NamedTuple):
+    uuid: str
+    number: str  # its other name: 0 for a card, and 0:1 for an instance
+    nodes: tuple[str, ...]
+
+
+def cdi_devices(cards: Sequence[StandInCard]) -> Iterator[CdiDevice]:
+    """A card in MIG mode is no device. An instance needs its parent's node, and a capability for each of its IDs."""
+    for index, card in enumerate(cards):
+        own = f"/dev/nvidia{index}"
+        if not card.instances:
+            yield CdiDevice(card.uuid, str(index), (own,))
+        for position, (uuid, _, _, site) in enumerate(card.instances):
+            first = (
+                3 + 135 * index + 9 * site.gpu_instance
+            )  # room for 15 GPU instances a card, of 8 compute instances each
+            minors = first, first + 1 + site.compute_instance
+            yield CdiDevice(uuid, f"{index}:{position}", (own, *(f"/dev/nvidia-caps/nvidia-cap{n}" for n in minors)))
+
+
+def cdi_spec(cards: Sequence[StandInCard]) -> str:
+    """As `nvidia-ctk cdi generate` writes it."""
+    devices = [
+        {"name": name, "containerEdits": {"deviceNodes": [{"path": path} for path in device.nodes]}}
+        for device in cdi_devices(cards)
+        for name in (device.number, device.uuid)
+    ]
+    shared = {"deviceNodes": [{"path": "/dev/nvidiactl"}], "env": ["NVIDIA_VISIBLE_DEVICES=void"]}
+    return ryaml.dumps({"cdiVersion": "0.5.0", "kind": nvidia.GPU, "devices": devices, "containerEdits": shared})
