@@ -18,6 +18,7 @@ from aliquot.agent.withholding import Withholding
 from aliquot.manifests.mig import instance_of
 from aliquot.model.cards import APP, WHOLE_CARD, Card, Grant, Hold, Share, Span
 from aliquot.model.errors import AliquotError
+from tests.support.objects import container, pod
 
 CARDS = {f"GPU-{index}": Card(f"GPU-{index}", index, "T4", 16000) for index in range(3)}
 TOKEN = f"t{'0' * 32}"
@@ -116,6 +117,21 @@ def test_a_grant_that_names_only_a_profile_gets_an_empty_instance_of_it():
         last_check.on_named_cards(cards, [small, small], promised)
     with pytest.raises(last_check.NotStarted, match="names card 3"):
         last_check.on_named_cards(cards, [Hold("main", WHOLE_CARD, index=3)], promised)
+
+
+def test_an_instance_that_nvidias_plugin_gave_is_counted_where_it_is(tmp_path):
+    resource = "nvidia.com/mig-1g.4gb"
+    write_checkpoint(tmp_path, ResourceName=resource, DeviceIDs=["MIG-b"], AllocResp="")
+    (tmp_path / "pods").mkdir()
+    tenants = Tenants(Store(tmp_path), cdi.Specs([tmp_path]), lambda: None)
+    tenants.cards = {uuid: instance_of(CARDS["GPU-0"], uuid, "1g.4gb", 4000) for uuid in ("MIG-a", "MIG-b")}
+    running = pod("p", container("c", **{resource: 1}), on="gpu")
+    running["metadata"]["uid"] = "u"
+    running["status"] = {"containerStatuses": [{"name": "c", "containerID": "cri://1", "state": {"running": {}}}]}
+    tenants.pod_changed(json.dumps(running).encode())
+    tenants.adopt_started(Checkpoint(tmp_path).read())
+    assert tenants.admitted["u"].holds == (Hold("c", Share(4000), uuid="MIG-b"),)
+    assert list(tenants.census().granted.values()) == [0.25]
 
 
 def test_a_fault_costs_ids_that_no_container_holds():

@@ -55,12 +55,12 @@ def _by_physical_card(loads: Iterable[tuple[Card, Load]]) -> dict[str, Load]:
 
 def _add_instance(page: Page, node: str, instance: Card) -> None:
     card, identity = without(card_labels(node, instance, ""), "device_type"), instance_labels(instance)
-    start, size = (instance.site.start, instance.site.size) if instance.site else (None, None)
-    placement = {"placement_start": "" if start is None else str(start), "placement_size": str(size or "")}
-    # The legacy series has no other label that tells instances apart.
-    site = instance.site
-    number = instance.uuid if site is None else site.gpu_instance
-    name = f"{instance.profile}-{number}" + (f"-{site.compute_instance}" if site and site.compute_instance else "")
+    placement, name = {"placement_start": "", "placement_size": ""}, f"{instance.profile}-{instance.uuid}"
+    if site := instance.site:
+        if site.size is not None:
+            placement = {"placement_start": str(site.start or 0), "placement_size": str(site.size)}
+        # The legacy series has no other label that tells the compute instances of one GPU instance apart.
+        name = f"{instance.profile}-{site.gpu_instance}" + f"-{site.compute_instance}" * bool(site.compute_instance)
     _INSTANCE.add(page, card | identity | placement, 1, as_legacy(card) | {"migname": name})
 
 
