@@ -73,6 +73,11 @@ def test_the_sandbox_as_a_user_meets_it(programs, tmp_path, start_sandbox):
     eventually(lambda: len(processes_using(f"--state-dir={state}")) == len(FLEET) and used() == {"chat": 3000 * MIB})
     eventually(lambda: "0" not in kubectl("get", "nodes", "-o", r"jsonpath={..allocatable.nvidia\.com/gpu}").split())
 
+    kai = pod("kai", annotations={"gpu-fraction": "0.1"}, spec={"schedulerName": "kai-scheduler"})
+    kubectl("create", "-f", "-", input=json.dumps(kai))
+    kubectl("wait", "--for=condition=Ready", "pod/kai")
+    kubectl("delete", "pod", "kai")
+
     kubectl("create", "-f", "-", input=json.dumps(queue("ml", 3)))
     kubectl("wait", "--for=jsonpath={.status.gpu.allocated}=0", "queues/ml")
     header, row = kubectl("get", "queues").splitlines()

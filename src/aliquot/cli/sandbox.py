@@ -40,7 +40,7 @@ def sandbox(
         Path | None, typer.Option("--dir", metavar="DIR", help="Keep the state here. Default: a temporary folder.")
     ] = None,
 ) -> None:
-    """Run a local control plane, the scheduler, and the agent on stand-in GPU nodes, until interrupted."""
+    """Run a local control plane, the scheduler, the webhook, and the agent on stand-in GPU nodes, until interrupted."""
     try:
         from aliquot.sandbox.run import run_sandbox
     except ModuleNotFoundError as error:
@@ -51,7 +51,7 @@ def sandbox(
 
 def _announce(ready: "Ready") -> None:
     kubectl = shlex.quote(shlex.quote(str(ready.kubectl)))  # once for the alias, once for its use
-    overrides = json.dumps({"spec": {"schedulerName": "aliquot", "containers": [_CHAT]}})
+    overrides = json.dumps({"spec": {"containers": [_CHAT]}})
     lines = _TRY.format(
         kubeconfig=shlex.quote(str(ready.kubeconfig)),
         kubectl=kubectl,

@@ -1,6 +1,5 @@
 """aliquot scheduler"""
 
-import re
 from typing import Annotated
 
 import typer
@@ -13,7 +12,7 @@ from aliquot.cli.common import (
     NoEvictionsOption,
     PolicyOption,
 )
-from aliquot.cli.serving import LogLevel, NoHamiMetricsOption, address
+from aliquot.cli.serving import LogLevel, NoHamiMetricsOption, address, namespace_name
 from aliquot.model.errors import InputError
 from aliquot.model.policy import GPU_DRIVERS, Options, Policy
 
@@ -29,6 +28,13 @@ def scheduler(
         str, typer.Option(metavar="DURATION", help="With --fair-over-time: how fast past use is forgotten.")
     ] = "72h",
     gpu_driver: GpuDriverOption = None,
+    exempt_namespace: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="Give cards to GPU pods that others bind there. Repeatable. Default: the GPU Operator's.",
+        ),
+    ] = None,
     listen: Annotated[
         str | None,
         typer.Option(metavar="HOST:PORT", help="For health and metrics. Default: 9395, on loopback unless in a pod."),
@@ -45,13 +51,12 @@ def scheduler(
 
     from aliquot.cli.logs import log_as_json
     from aliquot.kube.credentials import Target
-    from aliquot.manifests.native import SCHEDULER_NAME
+    from aliquot.manifests.native import EXEMPT_NAMESPACES, SCHEDULER_NAME
     from aliquot.manifests.values import Malformed, duration
     from aliquot.scheduler.service import Service
     from aliquot.scheduler.settings import Settings
 
-    if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", lease_namespace):
-        raise InputError(f"--lease-namespace must be the name of a namespace, not {lease_namespace!r}")
+    exempt = (namespace_name("--exempt-namespace", name) for name in exempt_namespace or EXEMPT_NAMESPACES if name)
     names = frozenset({SCHEDULER_NAME, *(scheduler_name or ())})
     try:
         if (half_life := duration("--usage-half-life", usage_half_life)) <= 0:
@@ -66,8 +71,9 @@ def scheduler(
         options,
         half_life if fair_over_time else None,
         address(listen),
-        lease_namespace,
+        namespace_name("--lease-namespace", lease_namespace),
         lease_seconds,
+        exempt_namespaces=frozenset(exempt),
         hami_metrics=not no_hami_metrics,
     )
     asyncio.run(Service(settings).run())

@@ -18,6 +18,12 @@ class LogLevel(StrEnum):
 NoHamiMetricsOption = Annotated[bool, typer.Option("--no-hami-metrics", help="Leave out HAMi's series.")]
 
 
+def namespace_name(flag: str, text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", text):
+        raise InputError(f"{flag} must be the name of a namespace, not {text!r}")
+    return text
+
+
 def address(text: str | None) -> tuple[str, int] | None:
     if not text:
         return None

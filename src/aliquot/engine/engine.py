@@ -7,6 +7,7 @@ from msgspec import structs
 from aliquot.engine.candidates import STEPS_PER_NODE
 from aliquot.engine.clearing import put_back
 from aliquot.engine.cycle import Cycle
+from aliquot.engine.latecomers import cards_for_bound
 from aliquot.engine.mix import Mix
 from aliquot.engine.stock import Holding
 from aliquot.engine.waiting import Explainer, Why
@@ -15,7 +16,7 @@ from aliquot.model.claims import Allocation, Claim
 from aliquot.model.decisions import Clearance, Decisions
 from aliquot.model.devices import Pool, PoolId
 from aliquot.model.nodes import Node
-from aliquot.model.pods import Pod, State
+from aliquot.model.pods import Grants, Pod, State
 from aliquot.model.policy import Options
 from aliquot.model.queues import Amounts, Budget, NamespaceQuota, Queue, QueueFigures
 
@@ -99,6 +100,10 @@ class Engine:
         solution = node and self._world.now.outfitter(node).solve_or_give_up(shape, STEPS_PER_NODE)
         keys = [key for key in pod.claims if self.stock.allocation(key) is None]
         return dict(zip(keys, solution.allocations, strict=True)) if solution else {}
+
+    def cards_for_bound(self, uid: str, others: Iterable[str]) -> Grants | None:
+        """For a bound pod with no grant: cards of its node that have room. `others` are in the same plight."""
+        return cards_for_bound(self._world, self.pods[uid], filter(None, map(self.pods.get, others)))
 
     def is_contested(self, claim: str) -> bool:
         """Whether a device of the claim has been given to another as well."""

@@ -4,8 +4,9 @@ import asyncio
 import logging
 import math
 import signal
+import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, NamedTuple
 
 from aiohttp import web
@@ -49,24 +50,33 @@ async def until_one_ends(jobs: list[Coroutine[Any, Any, object]]) -> None:
         await asyncio.wait(tasks)
 
 
-@asynccontextmanager
-async def serving(routes: Mapping[str, Handler], listen: tuple[str, int] | None, port: int) -> AsyncIterator[str]:
-    """Yields the URL. With no `listen` it takes `port`, or any if that is taken, on loopback unless in a pod."""
+def serving(
+    routes: Mapping[str, Handler], listen: tuple[str, int] | None, port: int
+) -> AbstractAsyncContextManager[str]:
     app = web.Application()
     app.add_routes([web.get(path, handler) for path, handler in routes.items()])
+    return serving_app(app, listen, port)
+
+
+@asynccontextmanager
+async def serving_app(
+    app: web.Application, listen: tuple[str, int] | None, port: int, tls: ssl.SSLContext | None = None
+) -> AsyncIterator[str]:
+    """Yields the URL. With no `listen` it takes `port`, or any if that is taken, on loopback unless in a pod."""
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:
         host, port = listen or ("" if in_cluster() else "127.0.0.1", port)
         try:
-            await web.TCPSite(runner, host or None, port).start()
+            await web.TCPSite(runner, host or None, port, ssl_context=tls).start()
         except OSError as error:
             if listen:
                 raise AliquotError(f"cannot listen on {host}:{port}: {error.strerror}") from None
             log.warning("port taken; using another", extra={"port": port})
-            await web.TCPSite(runner, host or None, 0).start()
+            await web.TCPSite(runner, host or None, 0, ssl_context=tls).start()
         host, port = runner.addresses[0][:2]
-        yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        scheme = "https" if tls else "http"
+        yield f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
     finally:
         await runner.cleanup()
 

@@ -45,7 +45,12 @@ async def bind(api: Api, pod: PodVersion, node: str, annotations: dict[str, str]
 
 async def fence(api: Api, pod: PodVersion) -> None:
     """Move the pod past this version, so that a Binding still on its way can no longer land."""
-    await api.request("PATCH", pod.path, {"metadata": {"annotations": {_FENCE: pod.version}, **pod.preconditions}})
+    await annotate(api, pod, {_FENCE: pod.version})
+
+
+async def annotate(api: Api, pod: PodVersion, annotations: Mapping[str, str]) -> None:
+    patch = {"metadata": {"annotations": annotations, **pod.preconditions}}
+    await api.request("PATCH", pod.path, patch, params={"timeout": f"{BIND_SECONDS}s"}, seconds=BIND_SECONDS + 1)
 
 
 async def mark_unscheduled(api: Api, pod: PodVersion, reason: str, message: str, *, first: bool) -> None:

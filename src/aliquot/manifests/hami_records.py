@@ -14,6 +14,7 @@ from aliquot.model.pods import Grants
 REGISTER = "hami.io/node-nvidia-register"
 CORDON = "hami.io/device-cordon"
 ALLOCATED = "hami.io/vgpu-devices-allocated"
+POD_RECORDS = (ALLOCATED, "hami.io/vgpu-devices-to-allocate", "hami.io/vgpu-node", "hami.io/bind-phase")
 
 _MIG_SUFFIX = re.compile(r"\[[^\]]*\]$")
 

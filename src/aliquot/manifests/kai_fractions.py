@@ -18,6 +18,14 @@ _RESERVATION_NAMESPACES = ("kai-resource-reservation", "runai-reservation")
 _RESERVED_CARD = "run.ai/reserve_for_gpu_index"
 
 
+def is_asked(annotations: Mapping[str, str]) -> bool:
+    return any(key in annotations for key in (_FRACTION, _MEMORY, _DEVICES))
+
+
+def is_group_label(key: str) -> bool:
+    return key.partition("/")[0] == _GROUP
+
+
 def read_ask(annotations: Mapping[str, str], containers: Sequence[Container]) -> tuple[str, Ask] | None:
     """The container that gets the fraction, and its ask."""
     written = [key for key in (_FRACTION, _MEMORY) if key in annotations]
@@ -50,9 +58,7 @@ def _portion(text: str) -> int:
 
 def grouped_holds(meta: objects.Meta, asks: dict[str, Ask]) -> list[Hold]:
     """KAI names a shared card only by a group label, which its sharers and its reservation pod all carry."""
-    groups = sorted(
-        {value or key for key, value in meta.labels.items() if key == _GROUP or key.startswith(f"{_GROUP}/")}
-    )
+    groups = sorted({value or key for key, value in meta.labels.items() if is_group_label(key)})
     if not groups or not asks:
         return []
     container, ask = next(iter(asks.items()))

@@ -25,6 +25,7 @@ DRIVER = "remote server"  # no DRA driver can have this name
 
 _TO_ALLOCATE = "hami.io/remote-gpu-devices-to-allocate"
 _SERVER_MATCH = "hami.io/remote-server"
+POD_RECORDS = (ALLOCATED, _TO_ALLOCATE, ENDPOINT)
 _DEFAULT_PORT = 14833
 _REQUEST = "server"
 

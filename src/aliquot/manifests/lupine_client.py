@@ -32,12 +32,12 @@ def with_remote_client(pod: Json, image: str) -> Json:
     spec = pod["spec"]
     for container in (*(spec.get("initContainers") or ()), *spec["containers"]):
         if ask := asks.get(container["name"]):
-            _put(container, "env", _from_field("LUPINE_SERVER", f"metadata.annotations['{lupine.ENDPOINT}']"))
-            _put(container, "env", _from_field("LUPINE_WORKLOAD_ID", "metadata.uid"))
+            put(container, "env", _from_field("LUPINE_SERVER", f"metadata.annotations['{lupine.ENDPOINT}']"))
+            put(container, "env", _from_field("LUPINE_WORKLOAD_ID", "metadata.uid"))
             if ask.memory_mib:
                 _preload_shim(container)
     if limits := [f"{name}={ask.memory_mib}" for name, ask in asks.items() if ask.memory_mib]:
-        _put(spec, "volumes", {"name": SHIM_NAME, "emptyDir": {}})
+        put(spec, "volumes", {"name": SHIM_NAME, "emptyDir": {}})
         others = (each for each in spec.get("initContainers") or () if each["name"] != SHIM_NAME)
         spec["initContainers"] = [_installer(image, limits), *others]
     return pod
@@ -55,8 +55,8 @@ def _preload_shim(container: Json) -> None:
         "ALIQUOT_USAGE_FILE": usage,
     }
     for name, value in values.items():
-        _put(container, "env", {"name": name, "value": value})
-    _put(container, "volumeMounts", dict(_MOUNT))
+        put(container, "env", {"name": name, "value": value})
+    put(container, "volumeMounts", dict(_MOUNT))
 
 
 def _installer(image: str, limits: list[str]) -> Json:
@@ -84,7 +84,7 @@ def _from_field(name: str, path: str) -> Json:
     return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
 
 
-def _put(owner: Json, key: str, entry: Json) -> None:
+def put(owner: Json, key: str, entry: Json) -> None:
     """In the place of the first entry of its name, since a later variable may refer to it."""
     entries = owner.get(key) or []
     at = next((at for at, each in enumerate(entries) if each.get("name") == entry["name"]), len(entries))

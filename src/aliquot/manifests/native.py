@@ -20,6 +20,9 @@ ENFORCEMENT = "aliquot.io/enforcement"  # a namespace's label
 REPORT_ONLY = "report-only"
 SLOT = "aliquot.io/slot"
 SCHEDULER_NAME = "aliquot"
+DEFAULT_SCHEDULER = "default-scheduler"
+# Their GPU pods are made with a node, or must start without the webhook. The chart has the same default.
+EXEMPT_NAMESPACES = ("gpu-operator", "nvidia-gpu-operator", "kai-resource-reservation")
 VERSION = 1
 
 _Amount = Annotated[int, Meta(ge=0, le=MAX_CARD_MIB)]

@@ -22,8 +22,7 @@ def read_pod(source: objects.Pod, problems: list[str], *, as_if_installed: bool)
     meta, spec = source.metadata, source.spec
     containers = read_containers(spec, problems)
     asks = _asks(meta.annotations, containers, problems)
-    sliced = (c for c in containers if c.name in asks and not asks[c.name].share.profile)
-    slotless = [c for c in sliced if not c.requests.get(GPU) and not c.requests.get(native.SLOT)]
+    slotless = _slotless(containers, asks)
     if as_if_installed:
         # The kubelet calls a device plugin only for a resource that it serves, so the webhook adds one.
         for container in slotless:
@@ -81,6 +80,17 @@ def read_pod(source: objects.Pod, problems: list[str], *, as_if_installed: bool)
         repulsions=repulsions or (),
         movable=not (unsupported or problems or slotless or unreadable_wishes),
     )
+
+
+def slotless_containers(source: objects.Pod) -> set[str]:
+    """Those that ask for part of a card, and for no resource that the agent serves."""
+    containers = read_containers(source.spec, [])
+    return {each.name for each in _slotless(containers, _asks(source.metadata.annotations, containers, []))}
+
+
+def _slotless(containers: Sequence[Container], asks: dict[str, Ask]) -> list[Container]:
+    sliced = (c for c in containers if c.name in asks and not asks[c.name].share.profile)
+    return [c for c in sliced if not c.requests.get(GPU) and not c.requests.get(native.SLOT)]
 
 
 def _asks(annotations: dict[str, str], containers: Sequence[Container], problems: list[str]) -> dict[str, Ask]:

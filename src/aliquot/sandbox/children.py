@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -60,8 +60,11 @@ class Child:
             time.sleep(pause)
 
     async def until(self, ready: Callable[[], bool]) -> None:
+        await self.until_awaited(lambda: asyncio.to_thread(ready))
+
+    async def until_awaited(self, ready: Callable[[], Awaitable[bool]]) -> None:
         for pause in self._pauses():
-            if await asyncio.to_thread(ready):
+            if await ready():
                 return
             await asyncio.sleep(pause)
 

@@ -19,6 +19,7 @@ from aliquot.kube.serving import on_stop_signal, until_one_ends, wait
 from aliquot.manifests import kinds
 from aliquot.manifests.queues import queue_definition
 from aliquot.model.errors import AliquotError, InputError
+from aliquot.sandbox.admission import TAKEOVER_FLAGS, Webhook
 from aliquot.sandbox.children import LOOPBACK, Child, free_ports
 from aliquot.sandbox.claim_nodes import claim_objects
 from aliquot.sandbox.control_plane import ControlPlane, answers
@@ -49,9 +50,11 @@ def run_sandbox(folder: Path | None, announce: Callable[[Ready], None]) -> None:
         plane = stack.enter_context(ControlPlane(programs, folder / "control-plane"))
         hosts = [stack.enter_context(Host(machine, folder / "nodes" / machine.name)) for machine in FLEET]
         target = Target(str(plane.kubeconfig))
-        asyncio.run(_furnish(target))
+        webhook = Webhook(folder)
+        stack.callback(webhook.child.stop)
+        asyncio.run(_furnish(target, webhook))
         address = f"{LOOPBACK}:{free_ports(1)[0]}"
-        flags = [f"--kubeconfig={plane.kubeconfig}", f"--listen={address}"]
+        flags = [f"--kubeconfig={plane.kubeconfig}", f"--listen={address}", *TAKEOVER_FLAGS]
         servers = {address: Child("scheduler", [sys.executable, "-m", "aliquot", "scheduler", *flags], folder)}
         stack.callback(servers[address].stop)
         for host in hosts:
@@ -65,7 +68,7 @@ def run_sandbox(folder: Path | None, announce: Callable[[Ready], None]) -> None:
             write_private(folder / "sandbox.json", json.dumps({"dashboard": None, "metrics": ready.metrics}).encode())
             announce(ready)
 
-        asyncio.run(_serve(target, hosts, servers, [*plane.children, servers[address]], publish))
+        asyncio.run(_serve(target, hosts, servers, [*plane.children, webhook.child, servers[address]], publish))
 
 
 async def _serve(
@@ -95,7 +98,7 @@ async def _serve(
         await until_one_ends([supervise(), run_pods(api), *(host.run(api) for host in hosts)])
 
 
-async def _furnish(target: Target) -> None:
+async def _furnish(target: Target, webhook: Webhook) -> None:
     nodes = (node_object(machine.name, machine.model, is_server=machine.is_server) for machine in FLEET)
     async with connect(target) as api:
         for path, item in [
@@ -108,6 +111,7 @@ async def _furnish(target: Target) -> None:
             except ApiError as error:
                 if error.status != 409:  # it is there from the last run
                     raise
+        await webhook.register(api)
         for _ in range(_SERVED_WITHIN_TRIES):
             if kinds.QUEUE in await context_collections(api):
                 return

@@ -15,4 +15,5 @@ class Settings:
     listen: tuple[str, int] | None  # None: the usual port, or any if that is taken
     lease_namespace: str
     lease_seconds: int
+    exempt_namespaces: frozenset[str]  # where a GPU pod that is bound with no grant is given one
     hami_metrics: bool

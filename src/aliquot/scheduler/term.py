@@ -14,6 +14,7 @@ from aliquot.scheduler.binder import Binder
 from aliquot.scheduler.claim_writer import ClaimWriter
 from aliquot.scheduler.claimer import Claimer
 from aliquot.scheduler.evictor import Evictor
+from aliquot.scheduler.granter import Granter
 from aliquot.scheduler.lost_servers import report_lost_servers
 from aliquot.scheduler.metrics import Metrics
 from aliquot.scheduler.queue_status import QueueStatus
@@ -45,6 +46,7 @@ class Term:
         self._claims = ClaimWriter(api, self._tracker, self._may_write)
         self._sweeper = Sweeper(self._tracker, self._claims)
         self._claimer = Claimer(api, self._tracker, self.reporter, self._claims, self._sweeper, self._may_write)
+        self._granter = Granter(api, self._tracker, self.reporter, settings.exempt_namespaces, self._may_write)
         self._evictor = Evictor(api, self._tracker, self.reporter, metrics, self._may_write)
 
     async def run(self, stop: asyncio.Event) -> bool:
@@ -63,7 +65,8 @@ class Term:
             self._tracker.close()
             self._metrics.leader.set(0)
             self._metrics.pending.clear()
-        return self._binder.nothing_in_doubt and not self._claims.in_doubt and self._forerunner_seconds() <= 0
+        settled = self._binder.nothing_in_doubt and self._granter.nothing_in_doubt and not self._claims.in_doubt
+        return settled and self._forerunner_seconds() <= 0
 
     def _may_write(self) -> bool:
         return not self._stopping and self._tenure.seconds_left() > 0
@@ -82,6 +85,7 @@ class Term:
             tracker.catch_up()
             tasks.create_task(self._binder.run())
             tasks.create_task(self._sweeper.run())
+            tasks.create_task(self._granter.run())
             tasks.create_task(self.reporter.run())
             tasks.create_task(QueueStatus(self._api, tracker, self._half_life, self._may_write).run())
             tasks.create_task(Recall(self._api, tracker, self.reporter, self._metrics, self._may_write).run())

@@ -21,6 +21,7 @@ from aliquot.manifests.lenient import decode
 from aliquot.manifests.membership import Hints
 from aliquot.manifests.nodes import read_node
 from aliquot.manifests.pods import read_pod
+from aliquot.manifests.records import has_record
 from aliquot.manifests.values import Malformed
 from aliquot.model.decisions import Decisions
 from aliquot.model.pods import Placement, Pod, State
@@ -60,6 +61,7 @@ class Tracker:
         self.unbound: dict[str, Unbound] = {}
         self.unexplained: set[str] = set()  # pods that changed since their condition was last looked at
         self.refused: dict[str, tuple[PodVersion, native.Refused]] = {}  # bound pods that their node will not start
+        self.ungranted: dict[str, PodVersion] = {}  # GPU pods that others bound, and that have not started
         self.changed = asyncio.Event()
         self._names = names
         self._refs: dict[str, Ref] = {}  # of everything but pods, by UID
@@ -122,6 +124,8 @@ class Tracker:
             self._log_problems(meta, kinds.POD, problems)
             if pod.state is State.RUNNING and (mark := native.read_refused(meta.annotations, meta.uid)):
                 self.refused[meta.uid] = PodVersion(meta.namespace, meta.name, meta.uid, version=""), mark
+            if phase == "Pending" and pod.askers and not has_record(meta.annotations):
+                self.ungranted[meta.uid] = PodVersion(meta.namespace, meta.name, meta.uid, meta.resource_version)
             self.state.offer(pod)
         self.changed.set()
 
@@ -207,6 +211,7 @@ class Tracker:
         entry = self.unbound.pop(uid, None)
         self.unexplained.discard(uid)
         self.refused.pop(uid, None)
+        self.ungranted.pop(uid, None)
         if entry is not None and entry.resting is not None:
             entry.resting.cancel()
 

@@ -1,0 +1,88 @@
+"""Answers one AdmissionReview."""
+
+import base64
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from aliquot.manifests.arrivals import admit
+from aliquot.manifests.lupine_client import Json
+from aliquot.manifests.values import Malformed
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    names: frozenset[str]  # the schedulers whose GPU pods are taken
+    image: str  # Aliquot's own, for a remote pod's init container
+    hide_everywhere: bool = False
+
+
+class _Kind(Struct):
+    kind: str = ""
+
+
+class _Request(Struct):
+    uid: str
+    kind: _Kind = msgspec.field(default_factory=_Kind)
+    operation: str = "CREATE"
+    namespace: str = ""
+    object: dict[str, Any] | None = None
+
+
+class _Review(Struct):
+    request: _Request
+
+
+def answer(body: bytes, rules: Rules) -> bytes:
+    """Raises Malformed if the body is no review."""
+    try:
+        request = msgspec.json.decode(body, type=_Review).request
+    except (msgspec.MsgspecError, RecursionError) as error:
+        raise Malformed(f"not an AdmissionReview: {error}") from None
+    response = {"uid": request.uid, "allowed": True} | _verdict(request, rules)
+    return msgspec.json.encode({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})
+
+
+def _verdict(request: _Request, rules: Rules) -> Json:
+    pod = request.object
+    if request.operation != "CREATE" or request.kind.kind not in ("Pod", "") or not pod or not _has_names(pod):
+        return {}
+    meta = pod.get("metadata") or {}
+    key = f"{request.namespace}/{meta.get('name') or meta.get('generateName', '')}"
+    try:
+        arrival = admit(pod, rules.names, rules.image, hide_everywhere=rules.hide_everywhere)
+    except Malformed as error:
+        log.info("rejected", extra={"pod": key, "error": str(error)})
+        return {"allowed": False, "status": {"code": 400, "reason": "BadRequest", "message": str(error)}}
+    if arrival.is_routed:
+        log.info("routed", extra={"pod": key})
+    verdict: Json = {"warnings": arrival.warnings} if arrival.warnings else {}
+    if patch := _patch(pod, arrival.pod):
+        verdict |= {"patchType": "JSONPatch", "patch": base64.b64encode(msgspec.json.encode(patch)).decode()}
+    return verdict
+
+
+def _has_names(pod: Json) -> bool:
+    """The API server validates a pod only after this, and says best what one without containers or names lacks."""
+    spec = pod.get("spec")
+    if not isinstance(spec, dict) or not isinstance(pod.get("metadata") or {}, dict):
+        return False
+    apps, inits = spec.get("containers"), spec.get("initContainers") or []
+    if not (apps and isinstance(apps, list) and isinstance(inits, list)):
+        return False
+    return all(isinstance(container, dict) and container.get("name") for container in apps + inits)
+
+
+def _patch(before: Json, after: Json) -> list[Json]:
+    """Whole fields, so that no key of a user's has to be escaped. None is ever removed."""
+    return [
+        {"op": "add", "path": f"/{part}/{field}", "value": value}
+        for part in ("metadata", "spec")
+        for field, value in (after.get(part) or {}).items()
+        if value != before[part].get(field)
+    ]

@@ -1,0 +1,121 @@
+"""The webhook's process: its endpoints, and its certificate, which may change while it runs."""
+
+import asyncio
+import logging
+import ssl
+import tempfile
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from aiohttp import web
+
+from aliquot.admission.certificates import Pair
+from aliquot.admission.keeper import Keeper
+from aliquot.admission.registration import NAME, ROUTE
+from aliquot.admission.review import Rules, answer
+from aliquot.kube.api import ApiError, connect
+from aliquot.kube.credentials import Target
+from aliquot.kube.serving import on_stop_signal, serving_app, until_one_ends, wait
+from aliquot.manifests.values import Malformed
+from aliquot.model.errors import AliquotError, InputError
+
+log = logging.getLogger(__name__)
+
+PORT = 9397
+_LOOK_SECONDS = 5.0
+_RETRY_SECONDS = 0.5
+_MOST_BODY_BYTES = 8 << 20  # the API server takes a pod of 3 MiB at most
+
+Source = Callable[[], Awaitable[Pair]]
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    target: Target
+    rules: Rules
+    certificate_folder: Path | None  # None: it makes its own
+    namespace: str  # of the Secret that then holds it
+    listen: tuple[str, int] | None
+
+
+async def run_webhook(settings: Settings) -> None:
+    stop = on_stop_signal()
+    async with AsyncExitStack() as stack:
+        source: Source
+        if settings.certificate_folder:
+            source = partial(_read_pair, settings.certificate_folder)
+        else:
+            source = Keeper(await stack.enter_async_context(connect(settings.target)), settings.namespace, NAME).pair
+        await until_one_ends([stop.wait(), _serve(settings, source, stop)])
+    log.info("stopped")
+
+
+async def _serve(settings: Settings, source: Source, stop: asyncio.Event) -> None:
+    pair = await _first_pair(source)
+    current = _context(pair)
+    listening = _context(pair)
+    # Each new connection takes the latest certificate.
+    listening.sni_callback = lambda connection, _name, _context: setattr(connection, "context", current)
+    app = web.Application(client_max_size=_MOST_BODY_BYTES)
+    app.add_routes(
+        [web.post(ROUTE, partial(_review, settings.rules)), web.get("/healthz", _ok), web.get("/readyz", _ok)]
+    )
+    async with serving_app(app, settings.listen, PORT, listening) as address:
+        log.info("started", extra={"address": address})
+        while not stop.is_set():
+            await wait(stop, _LOOK_SECONDS)
+            try:
+                if (latest := await source()) != pair:
+                    current, pair = _context(latest), latest
+                    log.info("certificate changed")
+            except AliquotError as error:
+                log.warning("keeping the old certificate", extra={"error": str(error)})
+
+
+async def _first_pair(source: Source) -> Pair:
+    """Helm makes the registration last, and replicas start together. A wrong role or address fails now, and loudly."""
+    said = ""
+    while True:
+        try:
+            return await source()
+        except ApiError as error:
+            if error.status not in (404, 409):
+                raise
+            if said != (said := str(error)):
+                log.warning("waiting for a certificate", extra={"error": said})
+            await asyncio.sleep(_RETRY_SECONDS)
+
+
+async def _read_pair(folder: Path) -> Pair:
+    try:
+        return Pair((folder / "tls.crt").read_bytes(), (folder / "tls.key").read_bytes())
+    except OSError as error:
+        raise InputError(f"{error.filename}: {error.strerror}") from None
+
+
+def _context(pair: Pair) -> ssl.SSLContext:
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    with tempfile.NamedTemporaryFile() as file:  # OpenSSL reads only files
+        file.write(pair.key + b"\n" + pair.certificate)
+        file.flush()
+        try:
+            context.load_cert_chain(file.name, password="")
+        except ssl.SSLError:
+            raise InputError(
+                "tls.crt and tls.key must be a certificate and its key, in PEM, with no password"
+            ) from None
+    return context
+
+
+async def _review(rules: Rules, request: web.Request) -> web.Response:
+    try:
+        return web.Response(body=answer(await request.read(), rules), content_type="application/json")
+    except Malformed as error:
+        return web.Response(status=400, text=f"{error}\n")
+
+
+async def _ok(_: web.Request) -> web.Response:
+    return web.Response(text="ok\n")

@@ -1,0 +1,25 @@
+"""GPU pods that are bound by others, in the namespaces where that is allowed."""
+
+from tests.support.cluster import PODS, eventually
+from tests.support.objects import GRANTS, granted, labelled_node, node, pod
+
+
+def test_a_bound_pod_is_given_a_free_card_of_its_node(cluster, proxy, start_scheduler):
+    def has_grant(name):
+        return GRANTS in cluster.pod(name)["metadata"].get("annotations", {})
+
+    cluster.create(node("a", 16000, 16000, unschedulable=True), node("b", 16000), labelled_node("plain", 1))
+    cluster.start(granted("slice", "a-0", 1000), pod("started", on="b", gpu=1))
+    lost = proxy.inject(f"PATCH {PODS}/validator", status=500)
+    cluster.create(pod("validator", on="a", gpu=1), pod("on-plain", on="plain", gpu=1))
+    start_scheduler(proxy, "--exempt-namespace=default")
+    eventually(lambda: has_grant("validator"))
+    assert lost.reached.is_set()
+    assert cluster.grants("validator") == {"main": [{"uuid": "GPU-a-1", "memory_mib": 16000, "cores": 100}]}
+
+    cluster.create(pod("waits", on="a", gpu=1), pod("zz-small", on="a", gpu=1, mem=500))
+    eventually(lambda: has_grant("zz-small"))
+    assert [has_grant(name) for name in ("started", "on-plain", "waits")] == [False] * 3
+    cluster.delete_pod("validator")
+    eventually(lambda: has_grant("waits"))
+    assert cluster.grants("waits")["main"][0]["uuid"] == "GPU-a-1"
