@@ -23,6 +23,7 @@ shim: .venv/.installed-dev
 bench: shim
 	$(BIN)/python bench/actions.py
 	$(BIN)/python bench/claims.py
+	$(BIN)/python bench/files.py
 	$(BIN)/python bench/agent.py
 	$(BIN)/python bench/packing.py
 	$(BIN)/python bench/shim.py

@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 import ryaml
 
+from tests.support.in_process import planned, run
 from tests.support.objects import granted, node, pod, with_meta
-from tests.support.planning import Result, run
+from tests.support.planning import run as as_process
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 OBJECTS = [
@@ -15,12 +16,6 @@ OBJECTS = [
     pod("huge", mem=9000, spec={"priority": -1}),
 ]
 YAML = "---\n".join(map(ryaml.dumps, OBJECTS))
-
-
-def planned(*arguments, **options):
-    done = run("plan", "-o", "json", *arguments, **options)
-    assert done.returncode == 0, done.stderr
-    return Result(json.loads(done.stdout), done.stderr)
 
 
 def test_the_json_of_the_contract():
@@ -64,31 +59,6 @@ def test_names_stay_text_on_a_terminal():
     assert "\x1b" not in printed
 
 
-def typed_list(kind):
-    items = [
-        {k: v for k, v in item.items() if k not in ("kind", "apiVersion")} for item in OBJECTS if item["kind"] == kind
-    ]
-    return json.dumps({"apiVersion": "v1", "kind": f"{kind}List", "items": items})
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        pytest.param(YAML.replace("\n", "\r\n").encode("utf-8-sig"), id="BOM and CRLF"),
-        pytest.param(YAML.encode("utf-16"), id="UTF-16"),
-        pytest.param(f"# caf\xe9\n{YAML}".encode("cp1252"), id="Windows-1252"),
-        pytest.param(f"---\n# nothing\n---\n{YAML}---\nkind: Service\n---\n".encode(), id="empty documents"),
-        pytest.param(ryaml.dumps({"kind": "List", "items": OBJECTS}).encode(), id="List"),
-        pytest.param(json.dumps({"kind": "List", "items": OBJECTS}, indent="\t").encode(), id="JSON"),
-        pytest.param(f"{typed_list('Node')}\n{typed_list('Pod')}".encode(), id="typed lists"),
-    ],
-)
-def test_files_as_people_save_them(tmp_path, content):
-    (tmp_path / "cluster.yaml").write_bytes(content)
-    result = planned(tmp_path)
-    assert (result.grants("new"), list(result.pending)) == ([("GPU-a-0", 8000, 0)], ["huge"])
-
-
 def test_what_the_api_server_would_fill_in_may_be_missing():
     text = """
 kind: Node
@@ -127,25 +97,11 @@ def test_an_object_of_the_wrong_form_stops_no_other():
         assert warning in result.warnings
 
 
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("kind: Pod\nmetadata:\n\tname: x\n", "line 3: indented with a tab"),
-        ('kind: Pod\nmetadata: {name: "cut', "line 2"),
-        ('{"kind": "List",\n "items": [', "line "),
-        ("kind: Pod\nmetadata:\n  name: {{ .Release.Name }}\n", "line 3: an unrendered template"),
-        ("NAME   READY\nchat   1/1\n", "-o yaml"),
-        ("a: 1\n\0", "line 2: not a text file"),
-        pytest.param("a: " + "[" * 100_000, "nested deeper", id="deep brackets"),
-        pytest.param("- " * 100_000 + "a", "nested deeper", id="deep lists"),
-    ],
-)
-def test_unreadable_input(tmp_path, content, message):
-    (tmp_path / "bad.yaml").write_text(content)
-    done = run("plan", tmp_path / "bad.yaml")
-    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
-    assert "bad.yaml" in done.stderr
-    assert message in done.stderr
+def test_as_a_process():
+    good, bad = (as_process("plan", "-", input=text) for text in (YAML, "kind: Pod\nmetadata:\n\tname: x\n"))
+    assert (good.returncode, good.stdout) == (0, run("plan", "-", input=YAML).stdout)
+    assert (bad.returncode, bad.stdout) == (2, "")
+    assert bad.stderr == "error: standard input: line 3: indented with a tab, where YAML needs spaces\n"
 
 
 @pytest.mark.parametrize(

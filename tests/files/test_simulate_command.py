@@ -9,7 +9,7 @@ import pytest
 from aliquot.model.policy import Policy
 from aliquot.simulate import trace
 from aliquot.simulate.replay import replay
-from tests.support.planning import run
+from tests.support.in_process import run
 
 NODES = "sn,cpu_milli,memory_mib,gpu,model\nn0,8000,1024,2,V100\nn1,8000,1024,1,V100M16\n"
 PODS = """name,cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec
@@ -47,6 +47,9 @@ def test_figures_placements_and_plot(simulate, tmp_path):
         NODES.replace(",", ";").replace("\n", "\r\n").encode("utf-8-sig"),
         NODES.replace(",", "\t").encode("utf-16"),
         "Our nodes, June\n\n" + NODES.replace("\nn1", "\n,,,,\nn1"),
+        "sep=;\n" + NODES.replace(",", ";").replace("\n", "\r"),
+        "\n" * 30 + NODES.replace("n0", "sum"),
+        NODES.replace("\nn1", "\n" + NODES.split()[0] + "\nn1"),
         'Model,GPU,SN,"CPU_milli",memory_mib\nV100, 2 ,n0,8000.0,1024\nV100M16,1,n1,8.0E+03,1024',
     ],
 )
@@ -65,6 +68,14 @@ def test_csv_as_people_save_it(simulate, nodes):
         ({"nodes": NODES.replace("n1", "n0")}, [], "nodes.csv: line 3: the node 'n0' appears twice"),
         ({"nodes": NODES + "Total,16000,2048,3,"}, [], "nodes.csv: line 4: this looks like a row of totals"),
         ({"nodes": NODES + "n2,8000,1024,1"}, [], "nodes.csv: line 4: 4 values"),
+        (
+            {"pods": PODS + "last,1000,1,1,10"},
+            [],
+            "pods.csv: line 7: the last row is short; the file seems to be cut off",
+        ),
+        ({"pods": PODS + 'last,1000,1,1,10,"V1\n\n\n'}, [], "pods.csv: line 7: a quote is never closed"),
+        ({"pods": PODS.replace("gpu_spec", "gpu_spec,GPU spec")}, [], "line 1: the column gpu_spec appears twice"),
+        ({"pods": PODS.replace("gpu_spec", "gpu_specs")}, [], "line 1: the column gpu_specs looks like gpu_spec"),
         ({"nodes": ""}, [], "nodes.csv: no header"),
         ({}, ["--demand", "nan"], "--demand"),
         ({}, ["--plot", "out.docx"], "must end in"),

@@ -12,6 +12,7 @@ from aliquot.manifests.kinds import Ref
 from aliquot.manifests.membership import Hints
 from aliquot.manifests.nodes import read_node
 from aliquot.manifests.pods import read_pod
+from aliquot.manifests.typos import warn_of_typos
 from aliquot.manifests.values import Malformed
 from aliquot.manifests.workloads import expand_workloads
 from aliquot.model.claims import Claim
@@ -25,6 +26,7 @@ _SYSTEM_PRIORITIES = {"system-cluster-critical": 2_000_000_000, "system-node-cri
 def load(engine: Engine, inputs: Inputs, now: datetime, *, fair_over_time: bool) -> ClusterState:
     state = ClusterState(engine, as_if_installed=True)
     expand_workloads(inputs)
+    warn_of_typos(inputs)
     complete_claims(inputs)
     _load_nodes(state, inputs)
     _load_context(state, inputs, [kind for kind in kinds.CONTEXT if kind is not kinds.BUDGET], [])

@@ -1,24 +1,19 @@
 """Finds the Kubernetes objects in files, folders and standard input."""
 
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
-import ryaml
-
-from aliquot.manifests.text import STDIN, label, line_at, read_text
+from aliquot.manifests import mistakes
+from aliquot.manifests.printouts import without_chatter
+from aliquot.manifests.stream import Parsed, Stream
+from aliquot.manifests.text import STDIN, Unreadable, label, line_at, read_utf8
 from aliquot.model.errors import InputError
 
 MAX_OBJECTS = 2_000_000
-MAX_NESTING = 1000
 _MAX_LIST_NESTING = 8
 _SUFFIXES = (".yaml", ".yml", ".json")
-# The YAML parser takes quadratic time on deep brackets, so they are refused before it sees them.
-_DEEP_BRACKETS = re.compile(rf"(?:[\[{{][^\[\]{{}}]{{0,64}}+){{{MAX_NESTING}}}")
-_TEMPLATE = re.compile(r"^[^#'\"\n]*?\{\{", re.MULTILINE)
 
 Warn = Callable[[str], None]
 
@@ -28,27 +23,49 @@ class Document(NamedTuple):
     api_version: str
     kind: str
     body: dict[Any, Any]
+    line: int = 0  # where it begins, if it came from a file
+
+    @property
+    def place(self) -> str:
+        return f"{self.source}: line {self.line}" if self.line else self.source
 
 
 def read_documents(paths: Sequence[str], warn: Warn) -> Iterator[Document]:
     """Every object, in order. A List stands for its items."""
     count = 0
-    for path in paths:
-        for file in _files(path):
-            source = label(file)
-            before = count
-            for number, parsed in enumerate(_parse(source, read_text(file)), 1):
-                place = f"{source}: document {number}"
-                for document in _objects(place, source, parsed, ("", ""), 0):
-                    count += 1
-                    if count > MAX_OBJECTS:
-                        raise InputError(f"{place}: more than the limit of {MAX_OBJECTS} objects")
-                    if document.kind:
-                        yield document
-                    elif document.body:
-                        warn(f"{place}: skipped, because it has no kind")
-            if count == before:
-                warn(f"{source}: is empty")
+    for file in (file for path in paths for file in _files(path)):
+        kindless = []
+        for document in documents_in(label(file), read_utf8(file), warn):
+            count += 1
+            if count > MAX_OBJECTS:
+                raise InputError(f"{document.place}: more than the limit of {MAX_OBJECTS} objects")
+            if document.kind:
+                yield document
+            elif document.body:
+                kindless.append(document.line)
+        if kindless:
+            others = f", as are {len(kindless) - 1} more" if kindless[1:] else ""
+            warn(f"{label(file)}: line {kindless[0]}: skipped, because it has no kind{others}")
+
+
+def documents_in(source: str, data: bytearray, warn: Warn) -> Iterator[Document]:
+    """Those with no kind too."""
+    try:
+        if printout := mistakes.printout(bytes(data[:1000])):
+            raise Unreadable(1, printout)
+        data = without_chatter(data)
+        parsed, joined = None, False
+        for parsed in Stream(data):
+            if parsed.joined and not joined:
+                joined = True
+                warn(f"{source}: line {parsed.line}: no `---` before this object; kubectl would miss the one before")
+            if parsed.ends_yaml and isinstance(parsed.value, dict):
+                _check_ending(source, data, parsed.value, warn)
+            yield from _objects(source, parsed, ("", ""), 0)
+        if parsed is None:
+            warn(f"{source}: is empty")
+    except Unreadable as error:
+        raise InputError(f"{source}: {error}") from None
 
 
 def _files(path: str) -> list[str]:
@@ -67,60 +84,39 @@ def _files(path: str) -> list[str]:
     return [str(file) for file in sorted(found)]
 
 
-def _parse(source: str, text: str) -> list[Any]:
-    if deep := _DEEP_BRACKETS.search(text):
-        raise InputError(f"{source}: line {line_at(text, deep.start())}: nested deeper than the limit of {MAX_NESTING}")
-    if re.match(r"\s*[\[{]", text):
-        for decode in (_one_json_value, msgspec.json.Decoder().decode_lines):
-            try:
-                return decode(text)
-            except RecursionError:
-                raise InputError(f"{source}: nested deeper than the limit of {MAX_NESTING}") from None
-            except msgspec.MsgspecError:
-                continue  # it may be YAML in flow style; if not, the YAML parser names the line
-    try:
-        return ryaml.loads_all(text)
-    except (ValueError, OverflowError, RecursionError) as error:
-        raise InputError(f"{source}: {_describe(error, text)}") from None
+def _check_ending(source: str, data: bytearray, last: dict[Any, Any], warn: Warn) -> None:
+    """Most YAML that is cut off still parses. Editors leave out the last line break too, so that alone is no sign."""
+    ending = data[data.rfind(b"\n") + 1 :].strip()
+    if not ending or ending.startswith((b"#", b"---", b"...")) or ending.endswith((b"}", b"]")):
+        return
+    line = line_at(data, len(data))
+    if missing := mistakes.missing_end(last):
+        raise Unreadable(line, f"the last object has no {missing}; {mistakes.CUT_OFF}")
+    if ending.endswith((b":", b"-")) or mistakes.is_from_server(last):
+        warn(f"{source}: line {line}: the last line is unfinished, so the file may be cut off")
 
 
-def _one_json_value(text: str, /) -> list[Any]:
-    return [msgspec.json.decode(text)]
-
-
-def _describe(error: Exception, text: str) -> str:
-    cause = re.sub(r"^\w+ error: ", "", " ".join(str(error).split()))
-    if at := re.match(r"line ([0-9]+) ", cause):
-        line = "".join(text.split("\n", int(at[1]))[int(at[1]) - 1 : int(at[1])])
-        if line.lstrip(" ").startswith("\t"):
-            return f"line {at[1]}: indented with a tab, where YAML needs spaces"
-        if line.startswith("```"):
-            return f"line {at[1]}: a Markdown fence; remove it"
-    template = _TEMPLATE.search(text)
-    if template and (not cause.startswith("line ") or cause.startswith(f"line {line_at(text, template.end())} ")):
-        return f"line {line_at(text, template.end())}: an unrendered template; render it first, as with `helm template`"
-    return cause
-
-
-def _objects(place: str, source: str, parsed: Any, default: tuple[str, str], depth: int) -> Iterator[Document]:
+def _objects(source: str, parsed: Parsed, default: tuple[str, str], depth: int) -> Iterator[Document]:
     """`default` is the API version and kind of the items of a typed list, which need not repeat them."""
     if depth > _MAX_LIST_NESTING:
-        raise InputError(f"{place}: Lists nested deeper than the limit of {_MAX_LIST_NESTING}")
-    if parsed is None:
-        parsed, default = {}, ("", "")
-    if isinstance(parsed, list):
-        parsed = {"kind": "List", "items": parsed}
-    if not isinstance(parsed, dict):
-        found = " ".join(str(parsed)[:60].split())
-        raise InputError(f"{place}: expected a Kubernetes object, found {found!r}; from kubectl, use -o yaml")
-    api_version, kind = (
-        value if isinstance(value := parsed.get(key), str) else fallback
-        for key, fallback in zip(("apiVersion", "kind"), default, strict=True)
-    )
-    items = parsed.get("items")
-    if isinstance(items, list) and (kind.endswith("List") or not kind):
+        raise Unreadable(parsed.line, f"Lists nested deeper than the limit of {_MAX_LIST_NESTING}")
+    body = parsed.value
+    if body is None:
+        body, default = {}, ("", "")
+    if isinstance(body, list):
+        body = {"kind": "List", "items": body}
+    if not isinstance(body, dict):
+        found = " ".join(str(body)[:60].split())
+        raise Unreadable(parsed.line, f"expected a Kubernetes object, found {found!r}; from kubectl, use -o yaml")
+    api_version, kind = body.get("apiVersion"), body.get("kind")
+    api_version = api_version if api_version and isinstance(api_version, str) else default[0]
+    kind = kind if kind and isinstance(kind, str) else default[1]
+    items = parsed.items
+    if items is None and isinstance(body.get("items"), list):
+        items = (Parsed(parsed.line, item) for item in body["items"])
+    if items is not None and (kind.endswith("List") or not kind):
         typed = (api_version, kind.removesuffix("List")) if kind != "List" else ("", "")
-        for item in items or [None]:
-            yield from _objects(place, source, item, typed, depth + 1)
+        for item in items:
+            yield from _objects(source, item, typed, depth + 1)
     else:
-        yield Document(source, api_version, kind, parsed)
+        yield Document(source, api_version, kind, body, parsed.line)

@@ -4,10 +4,11 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from aliquot.manifests import kinds, objects
+from aliquot.manifests import kinds, mistakes, objects, owners
 from aliquot.manifests.documents import Document, Warn
 from aliquot.manifests.kinds import Kind, Ref
 from aliquot.manifests.lenient import convert
+from aliquot.model.errors import InputError
 
 DEFAULT_NAMESPACE = "default"
 _SPELLINGS = {kind.name.lower(): kind.name for kind in kinds.ALL}
@@ -33,9 +34,11 @@ class Inputs:
             if kind := kinds.find(document.api_version, document.kind):
                 self._keep(kind, document)
             elif (meant := _SPELLINGS.get(_plain(document.kind), document.kind)) != document.kind:
-                self.warn(f"{document.source}: skipped an object of kind {document.kind!r}; it is spelt {meant}")
+                self.warn(f"{document.place}: skipped an object of kind {document.kind!r}; it is spelt {meant}")
+            elif document.kind == "Kustomization" and "fluxcd" not in document.api_version:
+                self.warn(f"{document.source}: a kustomization is not applied; pipe in `kubectl kustomize` for that")
             if document.kind in _NOT_EXPANDED and not document.body.get("status"):  # a manifest, not a dump
-                self.warn(f"{document.source}: the pods of a {document.kind} are not planned")
+                self.warn(f"{document.place}: the pods of a {document.kind} are not planned")
 
     def of(self, *wanted: Kind) -> Iterator[tuple[Ref, Found]]:
         for kind in wanted:
@@ -50,15 +53,26 @@ class Inputs:
             problem = f"it is written for {document.api_version}, and Aliquot reads {kind.group}/v1"
         meta, shelf = item.metadata, self.found[kind]
         meta.namespace = meta.namespace or DEFAULT_NAMESPACE if kind.namespaced else ""
+        if document.line and any(map(mistakes.is_placeholder, _braceless(item))):
+            raise InputError(f"{document.place}: this {document.kind} is {mistakes.TEMPLATE}")
         if not meta.name and meta.generate_name:
             number = 0
             while Ref(kind, meta.namespace, f"{meta.generate_name}{number}") in shelf:
                 number += 1
             meta.name = f"{meta.generate_name}{number}"
         if meta.name:
-            shelf[Ref(kind, meta.namespace, meta.name)] = Found(item, document.source, problem)
+            shelf[Ref(kind, meta.namespace, meta.name)] = Found(item, document.place, problem)
         else:
-            self.warn(f"{document.source}: skipped a {document.kind}: {problem or 'it has no metadata.name'}")
+            self.warn(f"{document.place}: skipped a {document.kind}: {problem or 'it has no metadata.name'}")
+
+
+def _braceless(item: objects.Object) -> Iterator[object]:
+    """Fields in which the API server would accept no brace."""
+    yield from (item.metadata.name, item.metadata.namespace)
+    specs = [item.spec] if isinstance(item, objects.Pod) else [batch.template.spec for batch in owners.batches(item)]
+    for container in (container for spec in specs for container in spec.containers):
+        yield container.name
+        yield from container.resources.limits.values()
 
 
 def _plain(kind: str) -> str:

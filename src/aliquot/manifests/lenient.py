@@ -5,12 +5,14 @@ and reported, so that the rest of its object still counts.
 """
 
 from collections.abc import Callable
-from datetime import date, datetime, time
+from datetime import datetime
 from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import inspect
+
+from aliquot.manifests.scalars import BOOLEANS
 
 T = TypeVar("T")
 
@@ -42,6 +44,8 @@ def _mend(value: Any, kind: inspect.Type, path: str, problems: list[str]) -> Any
         return value
     if isinstance(kind, inspect.UnionType):
         options = [option for option in kind.types if not isinstance(option, inspect.NoneType)]
+        if isinstance(value, int) and any(isinstance(option, inspect.IntType) for option in options):
+            options = [inspect.IntType()] if not isinstance(value, bool) else options
         kind = next((option for option in options if isinstance(option, inspect.StrType)), options[0])
     match kind, value:
         case inspect.StructType(), dict():
@@ -67,17 +71,17 @@ def _mend(value: Any, kind: inspect.Type, path: str, problems: list[str]) -> Any
 def _scalar(value: Any, kind: inspect.Type) -> Any:
     match kind:
         case inspect.StrType():
-            if isinstance(value, str | int | float | date):
+            if isinstance(value, str | int | float):
                 return _text(value)
             raise ValueError("text")
         case inspect.DateTimeType():
-            return datetime.combine(value, time()) if type(value) is date else _parsed(value, datetime, "a time")
+            return _time(value)
         case inspect.IntType():
             return _parsed(value, int, "a whole number")
         case inspect.FloatType():
             return _parsed(value, float, "a number")
         case inspect.BoolType():
-            return _parsed(value, bool, "true or false")
+            return _parsed(BOOLEANS.get(value, value) if isinstance(value, str) else value, bool, "true or false")
     raise ValueError("a list" if isinstance(kind, inspect.ListType) else "a mapping")
 
 
@@ -88,7 +92,13 @@ def _parsed(value: Any, kind: type, wanted: str) -> Any:
         raise ValueError(wanted) from None
 
 
+def _time(value: Any) -> Any:
+    """YAML also allows a date alone, and spaces before the time and the zone."""
+    try:
+        return datetime.fromisoformat(value)
+    except (TypeError, ValueError):
+        return _parsed(value, datetime, "a time")
+
+
 def _text(value: Any) -> str:
-    if isinstance(value, datetime):
-        return value.isoformat().replace("+00:00", "Z")
     return str(value) if not isinstance(value, bool) else str(value).lower()

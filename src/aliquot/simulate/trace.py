@@ -32,7 +32,7 @@ def read_nodes(path: str) -> list[Node]:
 
 def read_pods(path: str) -> list[Pod]:
     pods: list[Pod] = []
-    for row in read_rows(path, ("name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli")):
+    for row in read_rows(path, ("name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli"), optional=("gpu_spec",)):
         count = row.number("num_gpu")
         milli = row.number("gpu_milli", MILLI) if count else 0
         if count and not milli:

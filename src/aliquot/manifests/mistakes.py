@@ -1,0 +1,83 @@
+"""Names the usual reasons why a file is not the manifest that its user takes it for."""
+
+import re
+from typing import Any
+
+CUT_OFF = "the file seems to be cut off"
+TEMPLATE = "an unrendered template; render it first, as with `helm template` or `envsubst`"
+CONTROL_CHARACTER = "a control character, such as a terminal's colour code"
+
+_PRINTOUTS = {
+    re.compile(rb"\s*(?:NAMESPACE|NAME|LAST SEEN)(?: {2,}|\t)[A-Z]"): "a table that kubectl printed",
+    re.compile(rb"\s*Name: {2,}\S+\n(?:Namespace|Roles|Labels):"): "the output of `kubectl describe`",
+}
+_AT_LINE_START = {
+    re.compile(r"[ -]*\t\s*\S"): "indented with a tab, where YAML needs spaces",
+    re.compile(r" *\xa0"): "indented with a no-break space, as text copied from a web page can be",
+    re.compile(r"```"): "a Markdown fence; remove it",
+    re.compile(r"<{7} |={7}$|>{7} "): "a marker of a merge conflict",
+}
+_ACTION = re.compile(r"[^#'\"]*?\{[{%]")
+_PLACEHOLDER = re.compile(r"\{\{[-. $].*\}\}|\$\{[A-Z_][A-Z0-9_]*(?::?-[^}]*)?\}")
+
+
+def printout(start: bytes) -> str | None:
+    """Some of these parse as YAML, so this is asked first."""
+    found = next((name for pattern, name in _PRINTOUTS.items() if pattern.match(start)), None)
+    return found and f"this is {found}; use `kubectl get -o yaml`"
+
+
+def explain(text: bytes, marks: list[int], cause: str) -> tuple[int, str]:
+    """The line to blame, from 0, and why. `marks` are where the parser gave up, and where that construct began."""
+    lines = text.decode(errors="replace").split("\n")
+    last = max(len(lines) - 1 - (lines[-1] == ""), 0)
+    at, began = min(marks[0], last), min(marks[-1], last)
+    for pattern, meaning in _AT_LINE_START.items():
+        for suspect in (at, began):
+            if pattern.match(lines[suspect]):
+                return suspect, meaning
+    for suspect in sorted({began, at, max(at - 1, 0)}):
+        if _ACTION.match(lines[suspect]) and "limit of" not in cause:
+            return suspect, TEMPLATE
+    if "end of stream" in cause or "document indicator" in cause:
+        return began, f"a quote is never closed, or {CUT_OFF}"
+    if marks[0] > last and ("flow" in cause or lines[-1]):
+        return (began, f"a bracket is never closed, or {CUT_OFF}") if "flow" in cause else (at, CUT_OFF)
+    if "simple key" in cause:
+        return began, "expected `key: value`"
+    if "mapping values are not allowed" in cause:
+        return at, "unexpected `: `; check the indentation here and on the line before, or quote the value"
+    return at, cause if began == at or "block" not in cause else f"{cause}; check the indentation"
+
+
+def is_placeholder(value: object) -> bool:
+    """For fields that can hold no braces, since a template may well be valid YAML."""
+    return isinstance(value, str) and "{" in value and _PLACEHOLDER.search(value[:300]) is not None
+
+
+def missing_end(body: dict[Any, Any]) -> str | None:
+    """What an object lacks that none is saved without. Asked of the last one, if the file ends inside a line."""
+    kind, meta, spec = body.get("kind"), body.get("metadata"), body.get("spec")
+    if not kind:
+        return "kind" if "apiVersion" in body else None
+    if "apiVersion" not in body or kind == "Kustomization" or "items" in body:
+        return None
+    if not isinstance(meta, dict) or not (meta.get("name") or meta.get("generateName")):
+        return "name" if list(body)[-1] in ("kind", "metadata") else None
+    if kind in ("Pod", "Node") and is_from_server(body) and not body.get("status"):
+        return "status"
+    if kind in ("Deployment", "StatefulSet", "ReplicaSet", "Job"):
+        spec = (
+            template.get("spec")
+            if isinstance(spec, dict) and isinstance(template := spec.get("template"), dict)
+            else {}
+        )
+    elif kind != "Pod":
+        return None
+    containers = spec.get("containers") if isinstance(spec, dict) else None
+    return None if isinstance(containers, list) and containers and isinstance(containers[-1], dict) else "containers"
+
+
+def is_from_server(body: dict[Any, Any]) -> bool:
+    meta = body.get("metadata")
+    return isinstance(meta, dict) and all(meta.get(key) for key in ("uid", "resourceVersion", "creationTimestamp"))
