@@ -5,10 +5,12 @@ Usage: python bench/shim.py [LIBRARY]
 LIBRARY is another preloaded library to time in the same way. It reads its limits from this program's environment.
 """
 
+import math
 import os
 import runpy
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -20,11 +22,18 @@ from aliquot.selftest.container import Container
 SHIM = Path(__file__).parent.parent / "shim"
 MOST_ADDED_NANOSECONDS = 40
 MOST_GROWTH = 2
+RUNS = 25
 
 
-def costs(program: Path, environment: dict[str, str]) -> dict[str, float]:
-    runs = [subprocess.check_output([program], env=environment, text=True).split() for _ in range(5)]
-    return {name: min(float(run[2 * row + 1]) for run in runs) for row, name in enumerate(runs[0][::2])}
+def costs(program: Path, environments: dict[str, dict[str, str]]) -> dict[str, dict[str, float]]:
+    """The cases take turns, since a shared machine's speed drifts."""
+    least: dict[str, dict[str, float]] = {name: {} for name in environments}
+    for _ in range(RUNS):
+        for name, environment in environments.items():
+            for line in subprocess.check_output([program], env=environment, text=True).splitlines():
+                kind, nanoseconds = line.split()
+                least[name][kind] = min(float(nanoseconds), least[name].get(kind, math.inf))
+    return least
 
 
 def measure(folder: Path, other: str | None) -> dict[str, dict[str, float]]:
@@ -32,15 +41,18 @@ def measure(folder: Path, other: str | None) -> dict[str, dict[str, float]]:
     program = compile_c(folder / "costs", [SHIM / "tests/costs.c"], [stand_in_folder() / "libcuda.so.1"])
     cards = [StandInCard(card_uuid("bench", index), "Stand-in", 16000) for index in range(8)]
     variables = StandInDriver.create(folder, cards).environment()
-    results = {"No shim": costs(program, os.environ | variables)}
-    for count, name in ((1, "Shim, 1 card"), (8, "Shim, 8 cards")):
-        policy = Policy(tuple(Limit(card.uuid, 8 << 30) for card in cards[:count]))
-        with Container(folder / str(count), policy, variables) as container:
-            results[name] = costs(program, container.environment)
-            if not container.usage().launches:
-                sys.exit("the program did not run under the shim")
-    if other:
-        results[Path(other).name] = costs(program, os.environ | variables | {"LD_PRELOAD": other})
+    environments = {"No shim": os.environ | variables}
+    with ExitStack() as stack:
+        containers = []
+        for count, name in ((1, "Shim, 1 card"), (8, "Shim, 8 cards")):
+            policy = Policy(tuple(Limit(card.uuid, 8 << 30) for card in cards[:count]))
+            containers.append(stack.enter_context(Container(folder / str(count), policy, variables)))
+            environments[name] = containers[-1].environment
+        if other:
+            environments[Path(other).name] = os.environ | variables | {"LD_PRELOAD": other}
+        results = costs(program, environments)
+        if not all(container.usage().launches for container in containers):
+            sys.exit("the program did not run under the shim")
     return results
 
 
