@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from aliquot.cli import agent, plan, remote_shim, sandbox, scheduler, selftest, simulate, webhook
+from aliquot.cli import agent, diagnose, plan, remote_shim, sandbox, scheduler, selftest, simulate, webhook
 from aliquot.cli.common import note
 from aliquot.model.errors import AliquotError
 
@@ -21,6 +21,7 @@ app = typer.Typer(
 for command in (plan.plan, simulate.simulate, scheduler.scheduler, agent.agent, sandbox.sandbox, selftest.selftest):
     app.command()(command)
 app.command()(webhook.webhook)
+app.command()(diagnose.diagnose)
 app.command(hidden=True)(remote_shim.remote_shim)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, BinaryIO
 
 import aiohttp
 import msgspec
@@ -60,6 +60,12 @@ class Api:
             async for chunk in response.content.iter_any():
                 *lines, rest = (rest + chunk).split(b"\n")
                 yield lines
+
+    async def download(self, path: str, params: Params, file: BinaryIO, *, silent_seconds: float) -> None:
+        timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=silent_seconds)
+        async with self._open("GET", path, None, params, timeout) as response:
+            async for chunk in response.content.iter_any():
+                file.write(chunk)
 
     @asynccontextmanager
     async def _open(

@@ -1,0 +1,138 @@
+"""Binds a folder's evidence to one run. The verdicts see only what comes out of here."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from aliquot.diagnose import gone, lines, runs
+from aliquot.diagnose.clusters import of_one_cluster
+from aliquot.diagnose.container_log import Log, read_log
+from aliquot.diagnose.events import Happening, bound_events
+from aliquot.diagnose.evidence import Evidence, Question
+from aliquot.diagnose.findings import Notebook, quote
+from aliquot.diagnose.gpus import Binding, bind
+from aliquot.diagnose.incident import Incident
+from aliquot.diagnose.kernel_log import Kernel, is_kernel_log, read_kernel
+from aliquot.diagnose.series import Series
+from aliquot.diagnose.telemetry import Telemetry, sort_history
+from aliquot.diagnose.times import DECISIVE_SECONDS
+from aliquot.model.errors import InputError
+
+_LOG_ENDINGS = (".previous.log", "-previous.log", ".log")
+
+
+@dataclass
+class Case:
+    question: Question
+    evidence: Evidence
+    incident: Incident
+    binding: Binding
+    log: Log
+    kernel: Kernel
+    events: list[Happening]
+    telemetry: Telemetry
+    notebook: Notebook
+    unrecognised: list[str]
+
+    @property
+    def may_use_gpu(self) -> bool:
+        incident = self.incident
+        if self.binding.gpus or incident.container in incident.gpu_containers:
+            return True
+        # An image can take cards without asking for any.
+        return not incident.gpu_containers and (not incident.pod or bool(self.log.failure))
+
+    @property
+    def end(self) -> float:
+        """Of the run. Where only the user's window is known, the container's series end with it."""
+        window = (None if self.incident.is_dated else self.telemetry.seen) or self.incident.window
+        return window.end if window else 0
+
+    @property
+    def failure_time(self) -> float:
+        failure = self.log.failure
+        return (failure and failure.time) or self.end
+
+    def is_decisive(self, time: float, moment: float | None = None) -> bool:
+        """Whether a sample of the run is recent enough to speak for the failure, or for another moment."""
+        return -1 < (moment or self.failure_time) - time <= DECISIVE_SECONDS
+
+    def is_near_the_end(self, time: float) -> bool:
+        """Where the end is not known, any time at which the container was seen may be."""
+        if self.incident.is_dated:
+            return self.is_decisive(time, self.end)
+        return not self.telemetry.seen or self.telemetry.seen.holds(time, DECISIVE_SECONDS / 4)
+
+
+def find_incident(evidence: Evidence, question: Question, notebook: Notebook) -> tuple[Incident, list[Series]]:
+    """With the series of its cluster."""
+    incident = runs.find_run(evidence, question, notebook)
+    identities = {incident.uid, *(hold.uuid or "" for hold in incident.holds)} - {""} if incident else set()
+    history = of_one_cluster(evidence.series, question.selector, identities, notebook)
+    if not incident:
+        if not (window := runs.asked_window(question)):
+            raise InputError(_no_pod(evidence, question))
+        logs = [name for path in evidence.texts if (name := _container_of(path)) and not _is_kernel(path)]
+        incident = gone.from_history(question, window, history, logs, notebook)
+    runs.add_node(incident, evidence, notebook)
+    return incident, history
+
+
+def open_case(evidence: Evidence, question: Question) -> Case:
+    notebook = Notebook(notes=list(evidence.notes))
+    incident, history = find_incident(evidence, question, notebook)
+    own, kernel_logs, unrecognised = _sort_texts(evidence, incident, notebook)
+    log = read_log(own, incident, notebook)
+    binding = bind(incident, evidence, history, log)
+    for hit in list(log.final):
+        if hit.card and binding.gpus and hit.card not in {gpu.uuid for gpu in binding.gpus}:
+            log.final.remove(hit)
+            notebook.exclude(f"{quote(hit.text)}: {hit.card} is not this container's GPU.")
+    kernel = read_kernel(kernel_logs, incident, notebook)
+    events = bound_events(evidence, incident, notebook)
+    telemetry = sort_history(history, incident, binding.gpus, notebook)
+    return Case(question, evidence, incident, binding, log, kernel, events, telemetry, notebook, unrecognised)
+
+
+def _container_of(path: Path) -> str:
+    name = path.name.lower()
+    return next((path.name[: -len(ending)] for ending in _LOG_ENDINGS if name.endswith(ending)), "")
+
+
+def _is_kernel(path: Path) -> bool:
+    return is_kernel_log(lines.head(path))
+
+
+def _sort_texts(evidence: Evidence, incident: Incident, notebook: Notebook) -> tuple[list[Path], list[Path], list[str]]:
+    """The container's logs, the kernel's, and what is said of the rest."""
+    own, kernel, unrecognised = [], [], list(evidence.unreadable)
+    containers = {container.name for container in incident.pod.containers} if incident.pod else set()
+    homes = {home / below for home in (evidence.folder, incident.folder or evidence.folder) for below in ("", "logs")}
+    for path in evidence.texts:
+        name, container = evidence.name_of(path), _container_of(path)
+        container = path.stem if path.suffix == ".log" and path.stem in containers else container
+        if container and container == incident.container:
+            if path.parent in homes:
+                own.append(path)
+            else:
+                notebook.exclude(f"{name}: it is not beside the pod's file, so it may be another pod's log.")
+        elif container in containers:
+            notebook.exclude(f"{name}: it is the log of container {container}, not of {incident.container}.")
+        elif _is_kernel(path):
+            kernel.append(path)
+        elif "DCGM_FI_" in (head := lines.head(path)) and "{" in head and not container:
+            notebook.exclude(f"{name}: a scrape of the exporter shows one moment, and is not history.")
+        else:
+            hint = f"; the container's log must be named {incident.container}.log" * bool(container)
+            unrecognised.append(f"{name}: not recognised{hint}")
+    return own, kernel, unrecognised
+
+
+def _no_pod(evidence: Evidence, question: Question) -> str:
+    metas = (document.body.get("metadata") for document in evidence.documents["Pod"])
+    names = sorted({f"{m.get('namespace', 'default')}/{m.get('name')}" for m in metas if isinstance(m, dict)})
+    found = f" (it has {', '.join(names[:5])})" * bool(names)
+    message = (
+        f"{evidence.folder}: no pod {question.namespace}/{question.pod}{found}. Add the output of "
+        "`kubectl get pod -o json`, or give --since and --until for a pod that is gone"
+    )
+    return "\n".join([message, *evidence.unreadable])

@@ -1,0 +1,81 @@
+"""Whether an error in a log was real and final: not merely quoted, and not followed by more work."""
+
+import re
+
+_QUIET_SECONDS = 60
+_QUIET_LINES = 50
+_OTHER_RANKS_SECONDS = 30
+
+_RANK = re.compile(r"\[(?:rank|default)\d+\]|\(\w+ pid=\d+\)")
+_SOURCE = re.compile(r"\s*(?:-*> *)?(?:\d+ +[|│]? *)?(?:#|(?:if|elif|raise|assert|except|return)\b|print\(|\w+ = )")
+_PROMPT = re.compile(r"""(?i)\b(?:prompts?|question|query|user|assistant|content|completion)\\?["']?\s*[:=]""")
+_REPORT = re.compile(r"""(?i)err|exception|fatal|fail|critical|traceback|\b(?:msg|message|log|event)["']?\s*[:=]""")
+_RECOVERY = re.compile(
+    r"(?i)\bretrying\b|\bwill retry\b|\btrying again\b|\brecovered\b|\bfalling back\b|\bcontinuing\b|\bresuming\b"
+    r"|\b(?:reduc|halv|lower|decreas)(?:ing|ed) (?:the )?batch|\bskipping (?:this )?batch|\btrying batch.size"
+)
+_TROUBLE = re.compile(
+    r"(?i)error|exception|traceback|fail|fatal|abort|terminat|shut(?:ting)? ?down|signal|exit|kill|destroy|clean"
+    r"|time[d ]*out|frame #|\bdied\b|\bdead\b|crash|giving up|/health|/ready|/live|/metrics|/ping"
+)
+_PROGRESS = re.compile(
+    r"(?i)\b(?:step|epoch|iter(?:ation)?|batch(?:.size)?)\b[ :=#\[]*\d|\bloss\b[ :='\"]+\d|\d ?(?:it/s|s/it|tokens?/s)"
+    r"|HTTP/[\d.]+\"? 200|\b(?:training|build|inference|startup|request|evaluation) (?:is )?(?:complete|finished|done)"
+    r"|\b(?:model|engine) (?:loaded|built|ready)|engine generation completed|listening on|\bsucce(?:eded|ssfully)"
+    r"|\b(?:served|serving)\b"
+)
+
+
+def _unranked(text: str) -> str:
+    rank = _RANK.search(text, 0, 80)
+    return text[rank.end() :].removeprefix(":").removeprefix(" ") if rank else text
+
+
+def is_quoted(before: str) -> bool:
+    """By the text before the signature: a line of source code, a prompt, or any string that reports no error."""
+    before = _unranked(before)
+    in_string = before.count('"') % 2 == 1 or len(re.findall(r"(?<!\w)'|'(?!\w)", before)) % 2 == 1
+    if _SOURCE.match(before) and (in_string or before.lstrip().startswith(("#", "except"))):
+        return True
+    if prompts := list(_PROMPT.finditer(before)):
+        # A field that has ended, as in `user=ann error="..."`, quotes nothing.
+        rest = before[prompts[-1].end() :]
+        if not re.search(r"""(?:\w=|",\s*"\w+":)""", rest):
+            return True
+    return in_string and not _REPORT.search(before)
+
+
+def says_it_recovers(text: str) -> bool:
+    return bool(_RECOVERY.search(text))
+
+
+class Aftermath:
+    """Reads the lines after an error, for a sign that the program carried on."""
+
+    def __init__(self, text: str, time: float | None) -> None:
+        rank = _RANK.search(text, 0, 80)
+        self._rank = rank[0] if rank else ""
+        self._time = self._troubled = time
+        self._quiet_lines = self._progress_lines = 0
+
+    def shows_work(self, text: str, time: float | None) -> bool:
+        body = _unranked(text)
+        if not body.strip() or (body[0].isspace() and "%|" not in body):  # a traceback's frames are indented
+            return False
+        since = None if time is None or self._time is None else time - self._time
+        # The other processes of a job work on for a moment after one has failed.
+        if self._rank and self._rank not in text and (since is None or since < _OTHER_RANKS_SECONDS):
+            return False
+        if says_it_recovers(body):
+            return True
+        if _TROUBLE.search(body):
+            self._troubled, self._quiet_lines = time, 0
+            return False
+        if _PROGRESS.search(body):
+            # A dying process flushes its buffered output and draws its progress bar once more.
+            self._progress_lines += 1
+            return since >= 1 if since is not None else "%|" not in body or self._progress_lines > 2
+        self._quiet_lines += 1
+        if time is None or self._troubled is None:
+            return self._quiet_lines > _QUIET_LINES
+        return time - self._troubled > _QUIET_SECONDS

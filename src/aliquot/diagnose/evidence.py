@@ -1,0 +1,164 @@
+"""An evidence folder. Its files are told apart by content, and one that cannot be read stops nothing else."""
+
+import json
+import os
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from aliquot.diagnose import lines
+from aliquot.diagnose.series import Series, is_reply, read_reply
+from aliquot.manifests.documents import Document, read_documents
+from aliquot.manifests.lenient import convert
+from aliquot.manifests.text import read_text
+from aliquot.model.errors import InputError
+
+MAX_FILES = 10_000
+MAX_DATA_BYTES = 256 << 20  # of any file but a log
+RECEIPT = "aliquot-diagnose"
+VERSION = 1
+
+_KINDS = ("Pod", "Node", "Event", "DaemonSet", "Service", "ResourceClaim", "ResourceSlice")
+_STRUCTURED = re.compile(r"""\A\s*(?:\{|\[\s*[{\]]|null\s*\Z)|^[ -]*["']?(?:apiVersion|kind)["']?:""", re.MULTILINE)
+_LOG_OF_DATA = re.compile(r"apiVersion|resultType")
+_PROFILE_KEYS = {"gpuProfile", "managementMode", "nvidia", "driver", "driverType"}
+
+T = TypeVar("T")
+
+
+class Question(msgspec.Struct, frozen=True):
+    """What is to be diagnosed."""
+
+    namespace: str
+    pod: str
+    container: str | None = None
+    since: float | None = None
+    until: float | None = None
+    selector: dict[str, str] = {}
+    cluster: str | None = None
+
+
+class Receipt(msgspec.Struct):
+    """What `--save` adds to a folder, so that it is later asked the same question."""
+
+    format: str
+    version: int
+    question: Question
+    time: float
+    problems: list[str] = []
+
+
+@dataclass
+class Evidence:
+    folder: Path
+    documents: dict[str, list[Document]] = field(default_factory=lambda: defaultdict(list))
+    series: list[Series] = field(default_factory=list)
+    profiles: list[dict[str, Any]] = field(default_factory=list)
+    texts: list[Path] = field(default_factory=list)  # logs, or files that nothing recognises
+    receipt: Receipt | None = None
+    notes: list[str] = field(default_factory=list)
+    unreadable: list[str] = field(default_factory=list)
+
+    def objects(self, kind: str, wire: type[T]) -> list[T]:
+        return [convert(document.body, wire)[0] for document in self.documents[kind]]
+
+    def name_of(self, path: Path) -> str:
+        return path.relative_to(self.folder).as_posix()
+
+    def add(self, path: Path) -> None:
+        try:
+            head = lines.head(path)
+            is_log = path.suffix == ".log"
+            is_data = _STRUCTURED.search(head) and (not is_log or _LOG_OF_DATA.search(head))
+            if not (is_data and self._add_data(path, is_log)):
+                self.texts.append(path)
+        except InputError as error:
+            self.unreadable.append(str(error).replace(str(path), self.name_of(path)))
+
+    def _add_data(self, path: Path, is_log: bool) -> bool:
+        try:
+            if path.stat().st_size > MAX_DATA_BYTES:
+                raise InputError(f"{path}: larger than the limit of {MAX_DATA_BYTES >> 20} MiB")
+            values = _json_values(read_text(str(path)))
+            if [value for value in values if self._add_value(self.name_of(path), value)]:
+                return True
+            documents = list(read_documents([str(path)], lambda _: None))
+        except InputError:
+            if is_log:
+                return False
+            raise
+        known = [document for document in documents if document.kind in _KINDS]
+        for document in known:
+            self.documents[document.kind].append(document)
+        is_empty_list = any(isinstance(value, dict) and value.get("items") == [] for value in values)
+        return bool(known) or is_empty_list
+
+    def _add_value(self, name: str, value: Any) -> bool:
+        if isinstance(value, list):
+            return bool([item for item in value if isinstance(item, dict) and self._add_value(name, item)])
+        if value is None:
+            self.notes.append(f"{name} holds only null, as `az` prints for a pool with no GPU profile.")
+        elif not isinstance(value, dict) or "kind" in value:
+            return False
+        elif value.get("format") == RECEIPT:
+            self.receipt = _receipt(name, value)
+        elif is_reply(value):
+            self._add_reply(name, value)
+        elif isinstance(inner := value.get("properties", value), dict) and _PROFILE_KEYS & inner.keys():
+            self.profiles.append({"name": value.get("name"), **inner})
+        else:
+            return False
+        return True
+
+    def _add_reply(self, name: str, reply: dict[str, Any]) -> None:
+        found = list(read_reply(reply))
+        self.series += found
+        if reply.get("status") == "error":
+            self.notes.append(f"{name}: Prometheus answered with an error: {reply.get('error')}")
+        elif not found:
+            self.notes.append(f"{name}: Prometheus' reply is empty, which is no telemetry.")
+        if reply.get("warnings"):
+            self.notes.append(f"{name}: Prometheus warned that its reply may be partial: {reply['warnings']}")
+
+
+def read_folder(folder: Path) -> Evidence:
+    if not folder.is_dir():
+        raise InputError(f"{folder}: {'not a folder' if folder.exists() else 'no such folder'}")
+    evidence, count = Evidence(folder), 0
+    for parent, folders, names in os.walk(folder, onerror=lambda error: evidence.unreadable.append(str(error))):
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        for path in (Path(parent, name) for name in sorted(names) if not name.startswith(".")):
+            if (count := count + 1) > MAX_FILES:
+                raise InputError(f"{folder}: more than the limit of {MAX_FILES} files")
+            if path.is_file():
+                evidence.add(path)
+            else:
+                evidence.unreadable.append(f"{evidence.name_of(path)}: not a plain file")
+    return evidence
+
+
+def _json_values(text: str) -> list[Any]:
+    """Several, where replies were appended to one file. None if it is not JSON."""
+    decoder, values, text = json.JSONDecoder(), list[Any](), text.strip()
+    at, blank = 0, re.compile(r"\s*")
+    try:
+        while at < len(text):
+            value, at = decoder.raw_decode(text, at)
+            values.append(value)
+            at = gap.end() if (gap := blank.match(text, at)) else at
+    except (ValueError, RecursionError):
+        return []
+    return values
+
+
+def _receipt(name: str, value: dict[str, Any]) -> Receipt:
+    if value.get("version") != VERSION:
+        raise InputError(f"{name}: has version {value.get('version')}, and this Aliquot reads version {VERSION}")
+    try:
+        return msgspec.convert(value, Receipt)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{name}: {error}") from None

@@ -1,0 +1,92 @@
+"""What a diagnosis is made of. A verdict follows from the evidence that is filed under it, and from nothing else."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+MIB = 1 << 20
+GIB = 1 << 30
+_MOST_EXCLUDED = 200
+_QUOTE_CHARS = 400
+
+
+class Verdict(StrEnum):
+    SUPPORTED = "supported"
+    REFUTED = "refuted"
+    UNCONFIRMED = "unconfirmed"
+
+
+class Hypothesis(StrEnum):
+    LIMIT = "container_limit"
+    NODE = "node_pressure"
+    CARD = "card_exhausted"
+    SLICE = "slice_limit"
+    FRAGMENTATION = "fragmentation"
+    SHM = "shared_memory"
+    KILL = "other_kill"
+    FAULT = "gpu_fault"
+
+
+TITLES = {
+    Hypothesis.LIMIT: "Container's memory limit",
+    Hypothesis.NODE: "Node's memory",
+    Hypothesis.CARD: "Card exhausted",
+    Hypothesis.SLICE: "Slice's limit",
+    Hypothesis.FRAGMENTATION: "Fragmentation",
+    Hypothesis.SHM: "Shared or pinned host memory",
+    Hypothesis.KILL: "Killed for another reason",
+    Hypothesis.FAULT: "GPU fault",
+}
+
+
+@dataclass
+class Finding:
+    supports: list[str] = field(default_factory=list)
+    refutes: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)  # they settle nothing
+    clause: str = ""  # what the opening sentence says of it, if it is supported
+    time: float | None = None
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict.SUPPORTED if self.supports else Verdict.REFUTED if self.refutes else Verdict.UNCONFIRMED
+
+    def support(self, evidence: str, clause: str, time: float | None = None) -> None:
+        self.supports.append(evidence)
+        self.clause = self.clause or clause
+        self.time = self.time or time
+
+
+class Moment(NamedTuple):
+    time: float
+    what: str
+
+
+@dataclass
+class Notebook:
+    """What is noticed on the way to the verdicts."""
+
+    timeline: list[Moment] = field(default_factory=list)
+    excluded: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def at(self, time: float | None, what: str) -> None:
+        if time is not None and Moment(time, what) not in self.timeline:
+            self.timeline.append(Moment(time, what))
+
+    def exclude(self, what: str) -> None:
+        if len(self.excluded) == _MOST_EXCLUDED:
+            self.excluded.append(f"More was excluded than the {_MOST_EXCLUDED} entries above.")
+        elif len(self.excluded) < _MOST_EXCLUDED and what not in self.excluded:
+            self.excluded.append(what)
+
+
+def size(amount: float) -> str:
+    if amount >= GIB and (amount % GIB == 0 or amount % MIB):
+        return f"{round(amount / GIB, 2):g} GiB"
+    return f"{amount / MIB:.0f} MiB" if amount >= MIB or not amount else f"{amount:.0f} bytes"
+
+
+def quote(text: str) -> str:
+    text = " ".join(text.split())
+    return f'"{text[:_QUOTE_CHARS]}{"..." * (len(text) > _QUOTE_CHARS)}"'

@@ -1,0 +1,52 @@
+"""Streams a log of any size, however it was saved, in blocks of whole lines without colour codes."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from aliquot.model.errors import InputError
+
+_BLOCK = 1 << 20
+_OVERLAP = 4096
+_COLOUR = re.compile(rb"\x1b\[[0-9;?]{0,40}[A-Za-z]")
+# As `kubectl logs --prefix --timestamps` and the runtime's own files begin a line.
+STAMP = re.compile(
+    rb"(?:\[pod/(?P<source>[^\] ]{1,400})\] )?"
+    rb"(?:(?P<time>\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d{1,9})?(?:Z|[+-]\d\d:?\d\d))(?: std(?:out|err) [FP])? ?)?"
+)
+
+
+def blocks(path: Path) -> Iterator[bytes]:
+    """A line longer than a block is cut into lines that overlap, each with the line's own timestamp."""
+    rest = b""
+    for chunk in _chunks(path):
+        data = rest + chunk
+        cut = data.rfind(b"\n") + 1
+        if cut or len(data) < _BLOCK:
+            block, rest = data[:cut], data[cut:]
+        else:
+            stamp = STAMP.match(data)
+            block, rest = data + b"\n", (stamp[0] if stamp else b"") + data[-_OVERLAP:]
+        if block:
+            yield _COLOUR.sub(b"", block)
+    if rest:
+        yield _COLOUR.sub(b"", rest) + b"\n"
+
+
+def head(path: Path) -> str:
+    return next(_chunks(path, 1 << 16), b"").decode(errors="replace")
+
+
+def _chunks(path: Path, size: int = _BLOCK) -> Iterator[bytes]:
+    try:
+        with path.open("rb") as stream:
+            chunk = stream.read(size)
+            wide = chunk.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell's `>` writes
+            decoder = codecs.getincrementaldecoder("utf-16")("replace") if wide else None
+            chunk = chunk.removeprefix(codecs.BOM_UTF8)
+            while chunk:
+                yield decoder.decode(chunk).encode() if decoder else chunk
+                chunk = stream.read(size)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror or error}") from None

@@ -1,0 +1,39 @@
+"""The incident's window, and times as evidence spells them."""
+
+from datetime import datetime
+from typing import NamedTuple
+
+from aliquot.manifests.values import seconds, timestamp
+
+# A sample speaks for a failure within two of the exporter's default collection intervals.
+DECISIVE_SECONDS = 60
+LATEST = 2**32  # any later time is a mistake, such as milliseconds
+
+
+class Window(NamedTuple):
+    start: float
+    end: float
+
+    def holds(self, time: float, slack: float = 0) -> bool:
+        """A status gives whole seconds, so the last one counts in full."""
+        return self.start <= time < self.end + 1 + slack
+
+    def __str__(self) -> str:
+        return f"{timestamp(self.start)} to {timestamp(self.end)}"
+
+
+def unix(moment: datetime | None) -> float | None:
+    """None also for the zero time that a status carries where it knows none."""
+    time = seconds(moment) if moment and moment.year >= 1970 else 0
+    return time if 0 < time < LATEST else None
+
+
+def parse(text: str) -> float | None:
+    try:
+        return unix(datetime.fromisoformat(text))
+    except ValueError:
+        return None
+
+
+def when(time: float | None) -> str:
+    return "at an unknown time" if time is None else f"at {timestamp(time)}"
