@@ -24,6 +24,7 @@ bench: shim
 	$(BIN)/python bench/actions.py
 	$(BIN)/python bench/claims.py
 	$(BIN)/python bench/files.py
+	$(BIN)/python bench/rules.py
 	$(BIN)/python bench/agent.py
 	$(BIN)/python bench/packing.py
 	$(BIN)/python bench/shim.py

@@ -12,7 +12,7 @@
 
 enum { MACHINE_VERSION = 2, GPUS = 64, CLIENTS = 2048, SAMPLES = 1024, FAULTS = 16, XIDS = 256 };
 enum { THREADS_PER_MULTIPROCESSOR = 1024, CONTEXT_BYTES_PER_THREAD = 2048 };
-enum { LOST = 1, MIG = 2, WSL = 4, JUNK_SAMPLES = 8, DESTROYED = 16 };
+enum { LOST = 1, MIG = 2, WSL = 4, JUNK_SAMPLES = 8, DESTROYED = 16, BRIDGED = 32 };
 
 /* One process on one GPU. */
 struct share {

@@ -89,6 +89,21 @@ EXPORT nvmlReturn nvmlDeviceGetPciInfo_v3(nvmlDevice device, void *address UNUSE
     return NVML_NOT_SUPPORTED;
 }
 
+/* The bridged cards have NVLink between them. */
+EXPORT nvmlReturn nvmlDeviceGetP2PStatus(nvmlDevice device, nvmlDevice other, int capability UNUSED, int *status) {
+    enum { OK = 0, NOT_SUPPORTED = 5 };
+    ENTER(device);
+    *status = gpu->modes & ((struct gpu *)other)->modes & BRIDGED ? OK : NOT_SUPPORTED;
+    return NVML_SUCCESS;
+}
+
+EXPORT nvmlReturn nvmlDeviceGetTopologyCommonAncestor(nvmlDevice device, nvmlDevice other UNUSED, int *level) {
+    enum { HOST_BRIDGE = 30 };
+    ENTER(device);
+    *level = HOST_BRIDGE;
+    return NVML_SUCCESS;
+}
+
 static struct nvml_memory_v2 memory_of(const struct gpu *gpu) {
     reap(machine);
     uint64_t used = used_bytes(machine, gpu), total = gpu->usable_bytes + gpu->reserved_bytes;

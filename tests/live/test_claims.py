@@ -25,13 +25,15 @@ from tests.support.claims import (
 )
 from tests.support.cluster import CLAIMS, PODS, eventually
 from tests.support.objects import bare_node, container, node, pod
-from tests.support.peer import claim_controller
+from tests.support.peer import controllers
 from tests.support.teams import pod_group, priority_class, queue
 
 
 @pytest.fixture(scope="module", autouse=True)
 def controller(programs, shared_plane, tmp_path_factory):
-    with claim_controller(programs, tmp_path_factory.mktemp("controller"), shared_plane.kubeconfig):
+    with controllers(
+        programs, tmp_path_factory.mktemp("controller"), shared_plane.kubeconfig, "resourceclaim-controller"
+    ):
         yield
 
 

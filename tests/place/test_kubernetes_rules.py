@@ -107,24 +107,6 @@ def test_gated_and_terminating_pods_wait():
     assert result.pending["leaving"]["reason"] == "Terminating"
 
 
-@pytest.mark.parametrize(
-    ("asking", "named"),
-    [
-        (pod("p", spec={"affinity": {"podAffinity": {REQUIRED: [APP_TERM]}}}), "podAffinity"),
-        (pod("p", spec={"affinity": {"podAntiAffinity": {REQUIRED: [APP_TERM]}}}), "podAntiAffinity"),
-        (pod("p", spec={"topologySpreadConstraints": [{"whenUnsatisfiable": "DoNotSchedule"}]}), "topology spread"),
-        (pod("p", container() | {"ports": [{"containerPort": 1, "hostPort": 8080}]}), "host port 8080"),
-        (pod("p", container() | {"ports": [{"containerPort": 80}]}, spec={"hostNetwork": True}), "host port 80"),
-        (pod("p", spec={"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "c"}}]}), "volume data"),
-        (pod("p", spec={"volumes": [{"name": "data", "ephemeral": {}}]}), "ephemeral"),
-    ],
-)
-def test_a_rule_that_is_not_evaluated_is_never_ignored(asking, named):
-    result = plan(node("a", 16000), asking)
-    assert result.pending["p"]["reason"] == "Unsupported"
-    assert named in result.why("p")
-
-
 def test_soft_rules_and_plain_volumes_hold_nothing_up():
     spec = {
         "topologySpreadConstraints": [{"whenUnsatisfiable": "ScheduleAnyway"}],

@@ -76,7 +76,11 @@ def books(engine):
         account.node.name: (
             account.loads,
             account.now()[1],
-            np.array(columns.cards(np.array([account.row]))[:-1])[:, 0, : len(account.now()[1])].tolist(),
+            {  # kinds are numbered as they are first seen
+                name: figure[0, : len(account.now()[1])].tolist()
+                for name, figure in columns.cards(np.array([account.row]))._asdict().items()
+                if name != "kind"
+            },
             {resource: columns.free(resource)[account.row] for resource in account.node.allocatable},
         )
         for account in engine.ledger.accounts()

@@ -58,7 +58,7 @@ def test_a_replica_set_is_not_counted_beside_its_deployment():
 
 def test_volume_claim_templates_are_volumes():
     stateful = workload("StatefulSet", "web", TEMPLATE, volumeClaimTemplates=[{"metadata": {"name": "data"}}])
-    assert "volume data" in plan(FLEET, stateful).why("web-0")
+    assert "its volume claim data-web-0 is not bound" in plan(FLEET, stateful).why("web-0")
 
 
 def test_an_absurd_number_of_replicas_is_refused_alone():

@@ -4,9 +4,14 @@ import time
 
 import pytest
 
+from aliquot.agent.faults import Faults
+from aliquot.agent.inventory import Inventory
 from aliquot.agent.nvml import WINDOW_SECONDS, Device, Load, Memory, Xid
+from aliquot.manifests import native
 from aliquot.sandbox.driver import CONTEXT_BYTES
 from tests.support.gpus import UUIDS
+from tests.support.objects import node, pod
+from tests.support.planning import plan
 
 CARD = UUIDS[0]
 
@@ -17,6 +22,20 @@ def test_cards_are_listed_less_their_reserve_and_a_lost_one_is_left_out(nvml, dr
     assert nvml.devices()[:2] == [Device(UUIDS[index], index, "Stand-in", 16000, 0, index == 2) for index in (0, 2)]
     driver.set_lost(UUIDS[1], False)
     assert [device.uuid for device in nvml.devices()] == UUIDS
+
+
+def test_the_links_that_the_driver_tells_decide_which_cards_a_container_gets(nvml, driver, tmp_path):
+    def published():
+        inventory = Inventory(nvml, Faults(tmp_path, 0), None, ())
+        inventory.survey(0, is_server=True)
+        return node(
+            "a", *[16000] * len(UUIDS), annotations={native.CARDS: native.write_cards([*inventory.cards.values()])}
+        )
+
+    assert "links" not in str(published())
+    driver.bridge(UUIDS[0], UUIDS[2])
+    assert dict(nvml.devices()[0].links[:2]) == {UUIDS[1]: 20, UUIDS[2]: 100}
+    assert [f"GPU-{card}" for card in plan(published(), pod("p", gpu=2)).cards("p")] == [UUIDS[0], UUIDS[2]]
 
 
 def test_memory_is_told_by_process_where_the_driver_can(nvml, driver, worker):

@@ -35,7 +35,7 @@ def path_of(item):
     version = item["apiVersion"]
     namespace = item["metadata"].get("namespace")
     kind = item["kind"].lower()
-    plural = kind + ("es" if kind.endswith("s") else "s")
+    plural = f"{kind[:-1]}ies" if kind.endswith("y") else kind + ("es" if kind.endswith("s") else "s")
     return f"/api{'s' * ('/' in version)}/{version}{f'/namespaces/{namespace}' if namespace else ''}/{plural}"
 
 

@@ -28,18 +28,20 @@ def kube_scheduler(programs, folder, kubeconfig, *flags):
     return _running(programs, folder, "kube-scheduler", f"--config={folder / 'kube-scheduler.json'}", *flags)
 
 
-def claim_controller(programs, folder, kubeconfig):
-    flags = [f"--kubeconfig={kubeconfig}", "--controllers=resourceclaim-controller", "--kube-api-qps=200"]
+def controllers(programs, folder, kubeconfig, *names):
+    flags = [f"--kubeconfig={kubeconfig}", f"--controllers={','.join(names)}", "--kube-api-qps=500"]
+    flags += ["--kube-api-burst=500", f"--flex-volume-plugin-dir={folder}"]
     return _running(programs, folder, "kube-controller-manager", *flags)
 
 
-def verdicts(cluster, scheduler, pods):
+def verdicts(cluster, scheduler, pods, meanwhile=lambda: None):
     """The node that kube-scheduler gives each pod, or None. Those that it refuses are deleted again."""
     cluster.create(*(pod | {"spec": pod["spec"] | {"schedulerName": "default-scheduler"}} for pod in pods))
     names = [pod["metadata"]["name"] for pod in pods]
 
     def all_tried():
         scheduler.check()
+        meanwhile()
         seen = cluster.pods()
         return (
             all(seen[name]["spec"].get("nodeName") or seen[name]["status"].get("conditions") for name in names) and seen

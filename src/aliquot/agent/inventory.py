@@ -63,7 +63,9 @@ class Inventory:
             self._say_once(self._specs.missing(uuid))
         healthy = not self._faults.is_out(device.uuid) and not (missing and missing == needed)
         size = device.memory_mib or mig.size_in_name(device.model)
-        card = Card(device.uuid, device.index, device.model, size, numa=device.numa, healthy=healthy)
+        card = Card(
+            device.uuid, device.index, device.model, size, numa=device.numa, healthy=healthy, links=device.links
+        )
         if not device.mig:
             return [card]
         if not device.instances:

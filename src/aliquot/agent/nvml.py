@@ -20,6 +20,7 @@ APPLICATION_XIDS = frozenset({13, 31, 43, 45, 68, 109})  # a program's own fault
 WINDOW_SECONDS = 1  # the longest that a driver takes to make a sample
 
 _ATTEMPTS = 3
+_NVLINK_SCORE = 100
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 # An empty place, an instance that has just been destroyed, or one that this process may not see.
 _NO_INSTANCE = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_INVALID_ARGUMENT, pynvml.NVML_ERROR_NO_PERMISSION)
@@ -40,6 +41,7 @@ class Device(NamedTuple):
     numa: int
     mig: bool
     instances: tuple[Instance, ...] = ()
+    links: tuple[tuple[str, int], ...] = ()  # as a card's
 
 
 class Memory(NamedTuple):
@@ -96,7 +98,7 @@ class Nvml:
                 instances = self._instances(handle) if mig else ()
                 found.append(Device(uuid, index, model, size >> 20, _numa_node(handle), mig, instances))
                 self._handles[uuid] = handle
-        return found
+        return self._with_links(found)
 
     def memory(self, uuid: str) -> Memory:
         if (handle := self._handle(uuid)) is None:
@@ -142,6 +144,19 @@ class Nvml:
         uuids = (uuid for uuid, handle in self._handles.items() if bytes(handle) == bytes(event.device))
         return Xid(next(uuids, None), event.eventData)
 
+    def _with_links(self, devices: list[Device]) -> list[Device]:
+        """Where all are alike there is nothing to choose, and none are told."""
+        uuids = [device.uuid for device in devices if not device.mig]
+        links = {
+            one: tuple(
+                (other, _link_score(self._handles[one], self._handles[other])) for other in uuids if other != one
+            )
+            for one in uuids
+        }
+        if len({score for scores in links.values() for _, score in scores}) < 2:
+            return devices
+        return [device._replace(links=links.get(device.uuid, ())) for device in devices]
+
     def _instances(self, parent: Any) -> tuple[Instance, ...]:
         """The compute instances of one GPU instance share its memory, so each is given an equal part."""
         found = []
@@ -179,6 +194,13 @@ def _instance(parent: Any, handle: Any) -> Instance:
     site = Site(*ids) if info is None else Site(*ids, info.placement.start, info.placement.size)
     profile = pynvml.nvmlDeviceGetName(handle).rpartition(" ")[2]  # as in "NVIDIA A30 MIG 2g.12gb"
     return Instance(pynvml.nvmlDeviceGetUUID(handle), profile, _size_and_use(handle)[0] >> 20, site)
+
+
+def _link_score(one: Any, other: Any) -> int:
+    if _ask(pynvml.nvmlDeviceGetP2PStatus, one, other, pynvml.NVML_P2P_CAPS_INDEX_NVLINK) == pynvml.NVML_P2P_STATUS_OK:
+        return _NVLINK_SCORE
+    distance: int | None = _ask(pynvml.nvmlDeviceGetTopologyCommonAncestor, one, other)  # from 0, on one board
+    return 0 if distance is None else int(pynvml.NVML_TOPOLOGY_SYSTEM - distance)
 
 
 def _size_and_use(handle: Any) -> tuple[int, int]:

@@ -41,6 +41,7 @@ def scheduler(
     ] = None,
     lease_namespace: Annotated[str, typer.Option(metavar="NAME", help="Where the Lease is kept.")] = "kube-system",
     lease_seconds: Annotated[int, typer.Option(min=2, max=600, help="How long a silent leader keeps the Lease.")] = 10,
+    wait_seconds: Annotated[int, typer.Option(min=1, help="How long a pod's volumes or devices may take.")] = 600,
     no_hami_metrics: NoHamiMetricsOption = False,
     log_level: LogLevel = LogLevel.INFO,
     kubeconfig: KubeconfigOption = None,
@@ -75,5 +76,6 @@ def scheduler(
         lease_seconds,
         exempt_namespaces=frozenset(exempt),
         hami_metrics=not no_hami_metrics,
+        wait_seconds=wait_seconds,
     )
     asyncio.run(Service(settings).run())

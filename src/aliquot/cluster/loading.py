@@ -9,6 +9,7 @@ from aliquot.manifests import kinds, native, objects
 from aliquot.manifests.dra.generated import complete_claims
 from aliquot.manifests.inputs import Inputs
 from aliquot.manifests.kinds import Ref
+from aliquot.manifests.made_volumes import complete_volume_claims
 from aliquot.manifests.membership import Hints
 from aliquot.manifests.nodes import read_node
 from aliquot.manifests.pods import read_pod
@@ -28,6 +29,7 @@ def load(engine: Engine, inputs: Inputs, now: datetime, *, fair_over_time: bool)
     expand_workloads(inputs)
     warn_of_typos(inputs)
     complete_claims(inputs)
+    complete_volume_claims(inputs)
     _load_nodes(state, inputs)
     _load_context(state, inputs, [kind for kind in kinds.CONTEXT if kind is not kinds.BUDGET], [])
     list(state.catch_up())

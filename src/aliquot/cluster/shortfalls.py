@@ -1,5 +1,6 @@
 """Puts into words what no node has for a pod."""
 
+from aliquot.cluster.company_shortfalls import describe_company_shortfall
 from aliquot.cluster.device_shortfalls import describe_device_shortfall
 from aliquot.cluster.units import plural, quantity
 from aliquot.model.cards import MILLION, WHOLE_CARD, WHOLE_PORTION, Ask
@@ -43,12 +44,20 @@ _RULED_OUT = {
     Reason.MEMORY: "short of memory",
     Reason.POD_COUNT: "at the limit of pods",
     Reason.RESOURCE: "short of another resource",
+    Reason.VOLUME_NODE: "out of reach of its volumes",
+    Reason.VOLUME_UNAVAILABLE: "with no volume for it",
+    Reason.VOLUME_IN_USE: "where its disk is in use",
+    Reason.VOLUME_LIMIT: "at the limit of volumes",
+    Reason.HOST_PORT: "with its host port taken",
+    Reason.POD_AFFINITY: "outside its pod affinity",
+    Reason.SPREAD: "outside its topology spread",
+    Reason.ANTI_AFFINITY: "barred by anti-affinity",
 }
 
 
 def describe_shortfall(pod: Pod, refusal: Refusal) -> str:
     about_the_rest = _about_cards if refusal.request is None else describe_device_shortfall
-    text = _about_nodes(pod, refusal) or about_the_rest(pod, refusal)
+    text = _about_nodes(pod, refusal) or describe_company_shortfall(pod, refusal) or about_the_rest(pod, refusal)
     if refusal.earlier:
         ruled_out = ", ".join(f"{plural(count, 'node')} {_RULED_OUT[reason]}" for reason, count in refusal.earlier)
         text += f" (ruled out: {ruled_out})"
@@ -72,8 +81,6 @@ def _about_nodes(pod: Pod, refusal: Refusal) -> str | None:
             return f"every node it could use is {_RULED_OUT[refusal.reason]}; {which}"
         case Reason.TAINT:
             return f"does not tolerate the taint {refusal.subject}, or another, on {which}"
-        case Reason.ANTI_AFFINITY:
-            return f"fits on {nodes}, but the anti-affinity of running pods keeps it away"
         case Reason.GPU_PLUGIN:
             return f"the cards of {nodes} cannot serve it: {node} {refusal.subject}"
         case Reason.POD_COUNT:

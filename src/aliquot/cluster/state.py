@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from aliquot.cluster.devices import Devices
+from aliquot.cluster.volumes import Volumes
 from aliquot.engine.engine import Engine
 from aliquot.manifests import kinds, lupine, objects, queues, team_objects
 from aliquot.manifests.catalog import Catalog
@@ -20,6 +21,7 @@ class ClusterState:
     def __init__(self, engine: Engine, *, as_if_installed: bool = False) -> None:
         self.engine = engine
         self.devices = Devices(engine, as_if_installed=as_if_installed)
+        self.volumes = Volumes(engine)
         self.stored_usage: dict[str, Amounts] = {}  # as the Queues' status has it
         self.own_queues: dict[str, str] = {}  # the UID of each of Aliquot's Queues, by name
         self._catalog = Catalog()
@@ -32,7 +34,7 @@ class ClusterState:
     def set_object(
         self, kind: Kind, source: objects.Object, problem: str | None = None, pods: Sequence[Pod] | None = None
     ) -> None:
-        """Any kind but Node and Pod. Raises Malformed for a quota, budget or rule that cannot be read."""
+        """Any kind but Node and Pod. Raises Malformed for a quota, budget, rule or volume that cannot be read."""
         ref = Ref(kind, source.metadata.namespace, source.metadata.name)
         if isinstance(source, team_objects.ResourceQuota):
             self._keep(self._quotas, ref, queues.read_namespace_quota(source))
@@ -45,6 +47,10 @@ class ClusterState:
         else:
             self._catalog.put(kind, source, problem)
             self.devices.set_object(source, problem)
+        if kind is kinds.NAMESPACE:
+            self.engine.set_namespace(ref.name, source.metadata.labels)
+        elif kind in kinds.STORAGE:
+            self.volumes.set_object(ref, source, problem)
         if isinstance(source, team_objects.Queue | team_objects.KaiQueue):
             self._keep(self._queues, ref, queues.read_queue(source, problem))
         if isinstance(source, team_objects.Queue):
@@ -55,6 +61,10 @@ class ClusterState:
     def remove_object(self, ref: Ref) -> None:
         self._catalog.remove(ref)
         self.devices.remove_object(ref)
+        if ref.kind is kinds.NAMESPACE:
+            self.engine.set_namespace(ref.name, None)
+        elif ref.kind in kinds.STORAGE:
+            self.volumes.set_object(ref, None)
         for shelf in (self._queues, self._quotas, self._budgets):
             if shelf.pop(ref, None):
                 self._unsent.add(ref.kind)
@@ -86,6 +96,7 @@ class ClusterState:
     def catch_up(self) -> Iterator[tuple[Pod, Kind | None]]:
         """Tell the engine of changed pools, queues, quotas and budgets, and yield each pod that may have changed."""
         self.devices.catch_up()
+        self.volumes.catch_up()
         unsent, self._unsent = self._unsent, set()
         if unsent & {kinds.QUEUE, kinds.KAI_QUEUE}:
             ours_last = sorted(self._queues.items(), key=lambda item: item[0].kind is kinds.QUEUE)

@@ -78,12 +78,10 @@ def _noun(millionths: int) -> str:
 
 def _about_pod(pod: Pod, refusal: Refusal) -> str | None:
     match refusal.reason:
-        case Reason.INVALID | Reason.NO_SLOT | Reason.GROUP_INVALID | Reason.CLAIM_NOT_READY:
+        case Reason.INVALID | Reason.NO_SLOT | Reason.GROUP_INVALID | Reason.CLAIM_NOT_READY | Reason.VOLUME_NOT_READY:
             return refusal.subject
         case Reason.DEVICE_SELECTOR if refusal.request:
             return f"its claim {pod.claims[refusal.request[0]].partition('/')[2]} cannot be tried: {refusal.subject}"
-        case Reason.UNSUPPORTED:
-            return f"needs {refusal.subject}, which Aliquot does not support yet"
         case Reason.GATED:
             return f"held by {plural(refusal.wanted, 'scheduling gate')}: {refusal.subject}"
         case Reason.TERMINATING:

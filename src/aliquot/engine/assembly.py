@@ -3,7 +3,7 @@
 How a single pod finds room is left to a `Seat`, so the same walk places a job now, after evictions, or on paper.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -15,7 +15,7 @@ from aliquot.engine.world import World
 from aliquot.model.cards import MILLION, WHOLE_CARD
 from aliquot.model.jobs import Part
 from aliquot.model.nodes import CPU, MEMORY, PODS
-from aliquot.model.pods import LEADER_RANK, Pod, Shape
+from aliquot.model.pods import LEADER_RANK, Pod
 
 Seat = Callable[[Pod, Mask | None], bool]  # puts the pod on one of the allowed nodes, or changes nothing
 _Item = TypeVar("_Item", Pod, Part)
@@ -33,7 +33,7 @@ class Assembly:
         self._crew = crew
         self._seat_one = seat
         self._makes_room = makes_room
-        self._anchor: str | None = None
+        self._anchor: tuple[str, str] | None = None
         self._too_full: Mask | None = None
         self._steps = _SPARE_SEATS + _MOST_ORDERS * len(crew.pods)
         self._placed_before = sum(crew.placed.values())
@@ -60,16 +60,38 @@ class Assembly:
         return False
 
     def _lift_anchor(self) -> bool:
-        """A shared claim ties its pods to the first one's node. If not all fit there, a roomier one is tried."""
+        """A shared claim, or affinity, ties pods to the first one's place. If not all fit there, another is tried."""
         anchor, self._anchor = self._anchor, None
         if anchor is None:
             return False
-        columns, row = self._world.ledger.soon, self._world.ledger.account(anchor).row
-        free_cards = (columns.cards(np.arange(columns.height)).free_share()).sum(axis=1)
-        rooms = (free_cards, *map(columns.free, (CPU, MEMORY, PODS)))
-        no_roomier: Mask = np.all([room <= room[row] for room in rooms], axis=0)
-        self._too_full = no_roomier if self._too_full is None else self._too_full | no_roomier
+        columns, (node, key) = self._world.ledger.soon, anchor
+        row, numbers = self._world.ledger.account(node).row, self._world.atlas.numbers((key,)) if key else None
+        rooms = [
+            columns.cards(np.arange(columns.height)).free_share().sum(axis=1),
+            *map(columns.free, (CPU, MEMORY, PODS)),
+        ]
+        if numbers is not None and (numbers == numbers[row]).sum() > 1:
+            failed: Mask = numbers == numbers[row]
+        else:  # a node with no more room than that one is no better
+            failed = np.all([room <= room[row] for room in rooms], axis=0)
+        self._too_full = failed if self._too_full is None else self._too_full | failed
         return True
+
+    def _anchors(self, pod: Pod) -> str | None:
+        """Whether its place settles that of others: with the label of the domain, or with none for its node."""
+        world = self._world
+        if (pod.ties is None and not pod.claims) or len(self._crew.pods) == 1:
+            return None
+        wishes = [wish for wish in (pod.ties.volume_wishes if pod.ties else ()) if world.storage.is_undecided(wish)]
+        others = (other.ties for other in self._crew.pods.values() if other.uid != pod.uid and other.ties)
+        if wishes and any(wish in ties.volume_wishes for ties in others for wish in wishes):
+            return ""
+        if any(each.allocation is None and each.is_shared for each in world.stock.of(pod)):
+            return ""
+        return world.company.founded_domain(pod)
+
+    def _likeness(self, pod: Pod) -> Hashable:
+        return self._world.shape_of(pod), self._world.company.likeness(pod)
 
     def _whole_cards(self, leaf: Part) -> int:
         """The fewest that its minimum needs: enough to pass over the domains that are plainly too full."""
@@ -82,11 +104,11 @@ class Assembly:
     def _one_more(self, part: Part, allowed: Mask | None) -> bool:
         if part.parts:
             return any(self._grow(child, allowed) for child in self._crew.open_parts(part))
-        refused: set[Shape] = set()
+        refused: set[Hashable] = set()
         for pod in self._crew.waiting(part):
-            if (shape := self._world.shape_of(pod)) not in refused and self._seat(pod, allowed):
+            if (likeness := self._likeness(pod)) not in refused and self._seat(pod, allowed):
                 return True
-            refused.add(shape)
+            refused.add(likeness)
         return False
 
     def _fill(self, part: Part, allowed: Mask | None) -> bool:
@@ -109,7 +131,7 @@ class Assembly:
         # Rank says who is in the minimum. Among them the largest go first, being the hardest to fit.
         pods[:wanted] = sorted(pods[:wanted], key=lambda pod: self._world.demand([pod]), reverse=True)
         leaders = [pod.uid for pod in pods[:wanted] if pod.rank >= LEADER_RANK]
-        filled = self._enough(pods, wanted, lambda pod: self._seat(pod, allowed), self._world.shape_of)
+        filled = self._enough(pods, wanted, lambda pod: self._seat(pod, allowed), self._likeness)
         return filled and all(self._world.pods[uid].node for uid in leaders)
 
     def _enough(
@@ -132,17 +154,25 @@ class Assembly:
                         refused.append(pattern[at])
                 if left <= 0:
                     return trial.keep()
-            order.sort(key=lambda item: likeness(item) not in refused[:1])
+            # One that must be near others of its gang fits only after them.
+            goes_last = len(tried) == 1 and any(pod.ties and pod.ties.near for pod in self._crew.pods.values())
+            goes_last = goes_last and pattern[-1] not in refused[:1]
+            order = [
+                item
+                for _, item in sorted(
+                    zip(pattern, order, strict=True), key=lambda pair: (pair[0] in refused[:1]) == goes_last
+                )
+            ]
         return False
 
     def _seat(self, pod: Pod, allowed: Mask | None) -> bool:
         self._steps -= 1
-        anchors = any(each.allocation is None and each.is_shared for each in self._world.stock.of(pod))
-        if anchors and self._too_full is not None:
+        key = self._anchors(pod)
+        if key is not None and self._too_full is not None:
             allowed = ~self._too_full if allowed is None else allowed & ~self._too_full
         if self._steps < 0 or not self._seat_one(pod, allowed):
             return False
-        if anchors:
-            self._anchor = self._world.pods[pod.uid].node
+        if key is not None:
+            self._anchor = self._world.pods[pod.uid].node or "", key
         self.most_seated = max(self.most_seated, sum(self._crew.placed.values()) - self._placed_before)
         return True

@@ -6,7 +6,7 @@ something changes, so a thousand hopeless pods cost one try.
 
 import heapq
 import math
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from itertools import count
 from typing import NamedTuple
 
@@ -28,12 +28,11 @@ class Entry(NamedTuple):
 
 
 class _Line:
-    __slots__ = ("entries", "parked", "size")
+    __slots__ = ("entries", "size")
 
     def __init__(self) -> None:
         self.entries: list[tuple[Turn, int, Entry]] = []  # a heap, which may hold entries that were withdrawn
         self.size = 0
-        self.parked = False
 
 
 class Backlog:
@@ -83,14 +82,16 @@ class Backlog:
 
     def park(self, job: str) -> None:
         if entry := self._entries.get(job):
-            self._lines[entry.need].parked = True
             self._parked.add(entry.need)
 
     def wake(self) -> None:
-        for need in self._parked:
-            self._lines[need].parked = False
+        while self._parked:
+            self._offer(self._lines[self._parked.pop()])
+
+    def wake_lines_of(self, jobs: Container[str]) -> None:
+        for need in [need for need in self._parked if self._lines[need].entries[0][-1].job in jobs]:
+            self._parked.remove(need)
             self._offer(self._lines[need])
-        self._parked.clear()
 
     def next_due(self) -> str:
         """The key of the job. It stays due until it is withdrawn, entered again or parked."""
@@ -117,8 +118,8 @@ class Backlog:
         return self._entries.get(entry.job) is entry
 
     def _offer(self, line: _Line) -> None:
-        if not line.parked:
-            entry = line.entries[0][-1]
+        entry = line.entries[0][-1]
+        if entry.need not in self._parked:
             heapq.heappush(self._due.setdefault(_FIRST if entry.first else entry.queue, []), line.entries[0])
 
     def _head(self, queue: str | None) -> Entry | None:

@@ -13,6 +13,7 @@ from aliquot.engine.grounds import Grounds
 from aliquot.engine.hunt import Hunt
 from aliquot.engine.protection import Protection
 from aliquot.engine.quotas import Cap
+from aliquot.engine.roster import View
 from aliquot.engine.seating import affordable, is_sound, keeps_its_promises, only, open_to, put_best, seat
 from aliquot.engine.topology import Topology
 from aliquot.engine.world import WhatIf, World
@@ -95,7 +96,8 @@ class Clearing:
             if put_best(world, pod, shape, allowed, State.NOMINATED):
                 return self._get_within_limits(pod) and trial.keep()
         earlier = self.victims if self._protection.has_budgets else []
-        with closing(self._hunt.options(self._grounds, shape, open_to(world, pod, allowed), earlier)) as options:
+        allowed = open_to(world, pod, allowed, View.SOON, fixed=True)
+        with closing(self._hunt.options(self._grounds, pod, shape, allowed, earlier)) as options:
             for option in islice(options, _MOST_OPTIONS):
                 with world.what_if() as trial:
                     self._evict(option.victims, pod)

@@ -58,7 +58,7 @@ class Columns:
         self._touched: set[int] = set()
         self.clock = 0
         self.layout = 0  # changes when the arrays are resized, which voids everything derived from them
-        self.has_instances = False  # or has had
+        self.has_instances = self.has_soft_taints = False  # or has had
         self.nodes: list[Node | None] = []
         self.kinds: dict[CardKind | None, int] = {None: 0}
         self.changed_at: Ints = np.zeros(0, np.int64)
@@ -125,6 +125,7 @@ class Columns:
         self._clear(row)
         self.nodes[row] = node
         self.service[row] = node.service
+        self.has_soft_taints |= bool(node.soft_taints)
         for position, card in enumerate(node.cards):
             kind = self.kinds.setdefault(card.kind, len(self.kinds))
             traits = card.numa, kind, profile_code(card.profile), card.share

@@ -5,8 +5,10 @@ can give grounds for a reclaim, wakes them once nothing else is due.
 """
 
 import heapq
+from collections.abc import Iterable
 from functools import partial
 
+from aliquot.engine import visitors
 from aliquot.engine.assembly import Assembly
 from aliquot.engine.backlog import Backlog, Entry
 from aliquot.engine.crew import Crew
@@ -30,7 +32,7 @@ _STIR_SECONDS = 1.0
 
 class Cycle:
     def __init__(self, world: World, options: Options) -> None:
-        self.topology = Topology(world.ledger)
+        self.topology = Topology(world.ledger, world.atlas)
         self.protection = Protection(world)
         self.nominations = Nominations(world)
         self.reservation = Reservation(world, self.topology)
@@ -73,6 +75,12 @@ class Cycle:
         self._to_divide = has_queues = bool(self._world.quotas.tallies)
         self._stirred |= has_queues
         self.evicting.forget()
+
+    def arrived(self, pods: Iterable[Pod]) -> None:
+        """Wake the jobs that wait to be near such a pod, or for their spread to even out."""
+        for pod in pods if self.backlog.has_parked else ():
+            for jobs in self._world.neighbours.seekers_of(pod):
+                self.backlog.wake_lines_of(jobs)
 
     def rest(self, job: str, until: float) -> None:
         self._resting = {key: time for key, time in self._resting.items() if time > self._world.time} | {job: until}
@@ -125,6 +133,7 @@ class Cycle:
         with self.reservation.lifted():  # what is promised comes before what is merely reserved
             review = self.nominations.review()
         self._docket.start(review.started)
+        self.arrived(review.started)
         self.overdue += review.overdue
         self._withdrawn(review.withdrawn)
         self.urgent.update(pod.job_key for pod in review.withdrawn)
@@ -152,7 +161,14 @@ class Cycle:
         size = crew.size(job.root, crew.placed)
         standing = 0 if not crew.stands(job.root, crew.placed) else 1 if size <= job.root.min_pods else 2
         created = job.created if job.created is not None else min((pod.created for pod in pods), default=0.0)
-        turn = (-crew.priority, standing, created, natural(job.name or pods[0].key), key)
+        turn = (
+            -crew.priority,
+            standing,
+            not any(pod.favoured for pod in pods),
+            created,
+            natural(job.name or pods[0].key),
+            key,
+        )
         shares_a_line = not (job.key or first or job.evicts_from or key in self._resting)
         need = need_of(self._world, pods[0]) if shares_a_line else key
         demand = self._world.demand(pods) if job.queue else NOTHING
@@ -196,6 +212,13 @@ class Cycle:
             return False
         if self._take_free_room(crew):
             return True
+        if self._world.in_state[State.MOVED] and (outranked := visitors.outranked(self._world, crew.priority)):
+            done = visitors.overtake(self._world, outranked, lambda: self._take_free_room(crew) or self._get_room(crew))
+            self._freed |= any(pod.uid not in self._world.pods for pod in outranked)
+            return done
+        return self._get_room(crew)
+
+    def _get_room(self, crew: Crew) -> bool:
         demand = self._world.demand(crew.next_pods())
         if not self.reservation.yields_to(crew, demand):
             return self._wait_for_room(crew) or self._make_room(crew, demand)
@@ -207,7 +230,8 @@ class Cycle:
         with world.what_if() as trial:
             if Assembly(world, self.topology, crew, partial(seat, world, state=state)).step():
                 trial.keep()
-                return [pod for uid in trial.originals() if (pod := world.pods[uid]).state is state]
+                self.arrived(pods := [pod for uid in trial.originals() if (pod := world.pods[uid]).state is state])
+                return pods
         return []
 
     def _take_free_room(self, crew: Crew) -> bool:

@@ -1,12 +1,13 @@
 """The rules by which claims strike out nodes, for `shortfall`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
 from aliquot.engine.arrange import OutOfSteps
 from aliquot.engine.candidates import STEPS_PER_POD
 from aliquot.engine.columns import Mask
+from aliquot.engine.company import Rules
 from aliquot.engine.inventory import Inventory
 from aliquot.engine.outfitter import Outfitter, steps_for_node
 from aliquot.model.claims import Alternative, Request
@@ -14,7 +15,6 @@ from aliquot.model.nodes import Node
 from aliquot.model.pods import Shape
 from aliquot.model.refusals import Reason, Refusal
 
-Rules = Iterator[tuple[Mask, Refusal]]
 _Count = Callable[[Alternative, Node], tuple[int, int, str]]  # devices that pass, devices needed, and what is amiss
 
 

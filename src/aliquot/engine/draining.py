@@ -7,6 +7,7 @@ import numpy as np
 
 from aliquot.engine.columns import Mask
 from aliquot.engine.placer import Place
+from aliquot.engine.roster import View
 from aliquot.engine.seating import open_to, put_best
 from aliquot.engine.trial import Trial
 from aliquot.engine.world import World
@@ -31,11 +32,11 @@ class Drainer:
 
     def _seat(self, pod: Pod, allowed: Mask | None) -> bool:
         shape = self._world.shape_of(pod)
-        if shape not in self._untried or self._untried[shape][0] is not allowed:
+        if shape not in self._untried or self._untried[shape][0] is not allowed or self._world.company.binds(pod):
             if put_best(self._world, pod, shape, allowed, State.RESERVED):
                 return True
             self._untried[shape] = allowed, self._emptiest_first(pod, shape, allowed)
-        rows = self._untried[shape][1]
+        rows = self._untried.pop(shape)[1] if self._world.company.binds(pod) else self._untried[shape][1]
         while rows:
             if self._seat_on(pod, shape, rows[0]):
                 return True
@@ -44,7 +45,7 @@ class Drainer:
 
     def _emptiest_first(self, pod: Pod, shape: Shape, allowed: Mask | None) -> deque[int]:
         columns = self._world.ledger.soon
-        rows = self._world.soon.ever_open(shape, open_to(self._world, pod, allowed)).nonzero()[0]
+        rows = self._world.soon.ever_open(shape, open_to(self._world, pod, allowed, View.IDLE)).nonzero()[0]
         free = columns.cards(rows).free_share().sum(axis=1)
         return deque(rows[np.lexsort((columns.name_rank()[rows], -free))].tolist())
 

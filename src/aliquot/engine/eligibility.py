@@ -1,6 +1,6 @@
 """Which nodes and cards a pod accepts, whatever runs on them. Each answer is kept until its node changes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,7 @@ NODE_RULES: dict[Reason, Callable[[NodeFilter, Node], bool]] = {
     Reason.NODE_SELECTOR: lambda wish, node: selects(wish.selector, node.labels),
     Reason.NODE_AFFINITY: lambda wish, node: reaches(wish.affinity, node.name, node.labels),
     Reason.CLAIM_NODE: lambda wish, node: all(reaches(terms, node.name, node.labels) for terms in wish.reaches),
+    Reason.VOLUME_NODE: lambda wish, node: all(reaches(terms, node.name, node.labels) for terms in wish.volumes),
     Reason.NODE_NOT_READY: lambda wish, node: node.ready or wish.tolerates(_NOT_READY),
     Reason.NODE_CORDONED: lambda wish, node: not node.cordoned or wish.tolerates(_CORDONED),
     Reason.TAINT: lambda wish, node: all(map(wish.tolerates, node.taints)),
@@ -43,6 +44,10 @@ Faults = NDArray[np.uint8]
 ABSENT = 0x80
 
 
+def fault_bits(reasons: Iterable[Reason]) -> int:
+    return sum(1 << list(NODE_RULES).index(reason) for reason in reasons)
+
+
 class _Table:
     def __init__(self, *shape: int) -> None:
         self.cursor = Cursor()
@@ -53,6 +58,9 @@ class Eligibility:
     def __init__(self, columns: Columns) -> None:
         self._columns = columns
         self._nodes: Recent[NodeFilter, _Table] = Recent(columns, lambda _: _Table(columns.height), 1 << 23)
+        self._preferences: Recent[NodeFilter, tuple[Cursor, Ints]] = Recent(
+            columns, lambda _: (Cursor(), np.zeros((2, columns.height), np.int64)), 1 << 20
+        )
         self._cards: Recent[CardFilter, _Table] = Recent(
             columns, lambda _: _Table(columns.height, columns.width), 1 << 21
         )
@@ -67,6 +75,17 @@ class Eligibility:
                 else ABSENT
             )
         return table.faults
+
+    def preferences(self, wish: NodeFilter) -> tuple[Ints, Ints] | None:
+        """By row: the soft taints that it does not tolerate, and the weight of the terms that it prefers."""
+        if not (wish.preferred or self._columns.has_soft_taints):
+            return None
+        cursor, table = self._preferences[wish]
+        for row in cursor.advance(self._columns, self._columns.described_at).tolist():
+            if node := self._columns.nodes[row]:
+                table[0, row] = sum(not wish.tolerates(taint) for taint in node.soft_taints)
+                table[1, row] = sum(weight for weight, term in wish.preferred if term.matches(node.name, node.labels))
+        return table[0], table[1]
 
     def card_faults(self, wish: CardFilter) -> Faults:
         table = self._cards[wish]

@@ -19,6 +19,7 @@ from aliquot.model.nodes import Node
 from aliquot.model.pods import Grants, Pod, State
 from aliquot.model.policy import Options
 from aliquot.model.queues import Amounts, Budget, NamespaceQuota, Queue, QueueFigures
+from aliquot.model.volumes import AttachLimits, Provisioner, Volume
 
 _REFUSED_VICTIM_SECONDS = 15.0
 _ABANDONED_JOB_SECONDS = 2.0
@@ -110,6 +111,24 @@ class Engine:
         holding = self.stock.holdings.get(claim)
         return holding is not None and any(map(self.stock.actual.overdrawn, holding.uses))
 
+    def set_namespace(self, name: str, labels: Mapping[str, str] | None) -> None:
+        if self._world.neighbours.set_namespace(name, labels):
+            self._changed(freed=True)
+
+    def set_volume(self, name: str, volume: Volume | None) -> None:
+        """None for one that no claim can be given."""
+        if self._world.storage.set_volume(name, volume):
+            self._changed(freed=volume is not None)
+
+    def set_provisioners(self, provisioners: Mapping[str, Provisioner]) -> None:
+        """By storage class."""
+        if self._world.storage.set_provisioners(provisioners):
+            self._changed(freed=True)
+
+    def set_attach_limits(self, node: str, limits: AttachLimits) -> None:
+        if self._world.storage.set_limits(node, limits):
+            self._changed(freed=True)
+
     def set_queues(self, queues: Mapping[str, Queue]) -> None:
         self._world.quotas.set_queues(queues)
         self._changed(freed=True)
@@ -140,6 +159,8 @@ class Engine:
         adopts = before is None and pod.nomination is not None and pod.state is State.WAITING and not pod.blocked
         moved = self._world.put(pod)
         self._touch_waiting(each for each in self.stock.of(pod) if len(each.placed) + len(each.waiting) == 2)
+        if pod.node is not None:
+            cycle.arrived([pod])
         if adopts and pod.nomination is not None:
             cycle.nominations.adopt(pod)
             cycle.remind(pod.nomination.expires)
@@ -262,14 +283,19 @@ class Engine:
             return structs.replace(pod, state=State.LEAVING, returns=before.returns)
         if pod.state is State.LEAVING and pod.uid in self._stuck:
             return structs.replace(pod, state=State.RUNNING, evictable=False)
-        same_ask = (before.shape, before.claims, before.job_key) == (pod.shape, pod.claims, pod.job_key)
+        same_ask = _ask(before) == _ask(pod)
         still_waits = pod.state is State.WAITING and same_ask and not pod.blocked
         if still_waits and before.state is State.NOMINATED and before.node:
+            pod = structs.replace(pod, volumes=before.volumes)
             return pod.placed(before.node, before.grants, State.NOMINATED, before.started, before.allocations)
         return pod
+
+
+def _ask(pod: Pod) -> object:
+    return pod.shape, pod.claims, pod.ties, pod.job_key
 
 
 def _bearing(pod: Pod) -> object:
     """What about a placed pod can matter to others."""
     held = pod.node, pod.state, pod.holds, pod.claims, pod.server and pod.server.name, pod.shape
-    return *held, pod.repulsions, pod.job, pod.priority, pod.evictable, pod.labels
+    return *held, pod.ties, pod.job, pod.priority, pod.evictable, pod.labels

@@ -76,15 +76,14 @@ class Evicting:
                 return False
         if self._nodes_version != world.ledger.nodes_version or len(self._could_fit) > len(world.crews) + 64:
             self._nodes_version, self._could_fit = world.ledger.nodes_version, {}
-        key = crew.job.root, tuple(pod.shape for pod in pods)
+        is_tied = any(map(world.company.binds, pods))
+        key = crew.job.root, is_tied, tuple(pod.shape for pod in pods)
         if key not in self._could_fit:
             with world.what_if():
                 drainer = Drainer(world, ends=lambda _: True)
                 fits = Assembly(world, self._topology, crew, drainer, makes_room=True).step()
             joins = any(world.stock.allocation(key) for pod in pods for key in pod.claims)
-            beyond_nodes = (
-                len(crew.pods) > len(pods) or joins or world.stock.lasting or any(map(world.repellers.barred, pods))
-            )
+            beyond_nodes = len(crew.pods) > len(pods) or joins or world.stock.lasting or is_tied
             if not fits and beyond_nodes:
                 return False  # the verdict rests on more than the nodes, so it is not kept
             self._could_fit[key] = fits

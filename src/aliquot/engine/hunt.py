@@ -6,6 +6,7 @@ the top. The heap serves pod after pod, so clearing room for a gang costs about 
 
 import heapq
 from collections.abc import Generator, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from aliquot.engine.columns import Mask
@@ -13,6 +14,7 @@ from aliquot.engine.crew import rank
 from aliquot.engine.grounds import Grounds
 from aliquot.engine.ledger import Account
 from aliquot.engine.protection import Loss, Protection
+from aliquot.engine.roster import View
 from aliquot.engine.trial import Trial
 from aliquot.engine.world import World
 from aliquot.model.pods import Pod, Shape, State
@@ -59,13 +61,13 @@ class Hunt:
         self._heaps.clear()
 
     def options(
-        self, grounds: Grounds, shape: Shape, allowed: Mask | None, earlier: list[Pod]
+        self, grounds: Grounds, pod: Pod, shape: Shape, allowed: Mask | None, earlier: list[Pod]
     ) -> Generator[Option, None, None]:
         """Cheapest first. Asking for the next turns the last one down."""
         heap = self._heap(shape, allowed)
         while heap:
             _, name_rank, node, skip = heapq.heappop(heap)
-            found = _Search(self._world, self._protection, grounds, shape, node, earlier).options(
+            found = _Search(self._world, self._protection, grounds, pod, shape, node, earlier).options(
                 self._alive(node, shape)
             )
             for at, option in enumerate(found[skip:], skip):
@@ -76,7 +78,7 @@ class Hunt:
                     yield option
                 except GeneratorExit:  # it was taken, and the node may serve again
                     if alive := self._alive(node, shape):
-                        heapq.heappush(heap, (self._bound([pod.uid for pod in alive]), name_rank, node, 0))
+                        heapq.heappush(heap, (self._bound([each.uid for each in alive]), name_rank, node, 0))
                     raise
 
     def _candidates(self, node: str, shape: Shape) -> list[str]:
@@ -112,18 +114,30 @@ class _Search:
     """The sets of victims on one node that would do, none of which holds a pod that could be spared."""
 
     def __init__(
-        self, world: World, protection: Protection, grounds: Grounds, shape: Shape, node: str, earlier: list[Pod]
+        self,
+        world: World,
+        protection: Protection,
+        grounds: Grounds,
+        pod: Pod,
+        shape: Shape,
+        node: str,
+        earlier: list[Pod],
     ) -> None:
         self._protection = protection
         self._grounds = grounds
         self._shape = shape
         self._node = node
+        self._company = partial(world.company.allowed, pod, View.SOON) if world.company.binds(pod) else None
         self._earlier = earlier
+        near = [term.pods for term in (pod.ties.near if pod.ties else ())]
+        self._partners = world.neighbours.census(*near).pods if near else {}
         self._account: Account = world.ledger.account(node)
         self._trial = Trial(world.stock, self._account, shape, world.soon.eligible_cards(shape, self._account.row))
 
     def options(self, candidates: list[Pod]) -> list[Option]:
         pool = [pod for pod in candidates if self._grounds.admits(pod)]
+        if self._partners and not self._is_enough(pool):  # its affinity needs some of them to stay
+            pool = [pod for pod in pool if pod.uid not in self._partners]
         if not pool or not self._is_enough(pool):
             return []
         found: dict[frozenset[str], Option] = {}
@@ -170,7 +184,11 @@ class _Search:
     def _is_enough(self, seeds: list[Pod]) -> bool:
         if not all(pod.job.root.is_loose for pod in seeds):
             seeds = [pod for lot in self._protection.with_fallen(seeds) for pod in lot]
-        return self._trial.fits_without(frozenset(pod.uid for pod in seeds))
+        absent = frozenset(pod.uid for pod in seeds)
+        if not self._trial.fits_without(absent):
+            return False
+        unbarred = self._company(absent) if self._company else None
+        return unbarred is None or bool(unbarred[self._account.row])
 
     def _is_allowed(self, seeds: list[Pod]) -> bool:
         lots = self._protection.with_fallen(seeds)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from aliquot.engine import fit
 from aliquot.engine.allocator import Solution
 from aliquot.engine.arrange import OutOfSteps
 from aliquot.engine.candidates import STEPS_PER_NODE, STEPS_PER_POD, Candidates, candidates
@@ -12,6 +13,7 @@ from aliquot.engine.columns import Cursor, Ints, Mask
 from aliquot.engine.eligibility import Eligibility
 from aliquot.engine.fullness import node_fullness
 from aliquot.engine.ledger import Ledger
+from aliquot.engine.links import best_linked
 from aliquot.engine.mix import Weights
 from aliquot.engine.outfitter import Outfitter, closed_cards, steps_for_node
 from aliquot.engine.recent import Recent
@@ -77,18 +79,23 @@ class Placer:
             self._stranding = Stranding(self._columns, weights)
             self._scores.clear()
 
-    def best(self, shape: Shape, allowed: Mask | None = None) -> Place | None:
-        """`allowed` narrows the rows by rules that depend on more than the shape."""
+    def best(self, shape: Shape, allowed: Mask | None = None, merits: Ints | None = None) -> Place | None:
+        """`allowed` narrows the rows by rules that depend on more than the shape. A higher merit outranks any cost."""
         if not self._columns.height or shape.most_cards > self._columns.width:
             return None
         if shape.server and not self.stock.free_servers(shape.claims[-1].requests[0][0].devices, self._usages):
             return None
         scores = self._refreshed(shape)
         cost = scores.cost if allowed is None else np.where(allowed, scores.cost, _NO_FIT)
-        if shape.claims:
-            return self._best_with_claims(shape, scores, cost)
-        row = self._cheapest(cost)
-        return None if row is None else Place(self._columns.node(row), scores.choice[row].tolist())
+        if merits is None:
+            return self._best_of(shape, scores, cost)
+        left = cost != _NO_FIT
+        while left.any():
+            tier = left & (merits == merits[left].max())
+            if place := self._best_of(shape, scores, np.where(tier, cost, _NO_FIT)):
+                return place
+            left &= ~tier
+        return None
 
     def outfitter(self, node: Node) -> Outfitter:
         slices = self._ledger.account(node.name).slices(now=self._is_now)
@@ -117,6 +124,29 @@ class Placer:
         """On all the cards in service."""
         cards = self._columns.cards(np.arange(self._columns.height))
         return int(np.maximum(cards.free_mib, 0)[cards.kind > 0].sum())
+
+    def _best_of(self, shape: Shape, scores: _Scores, cost: Ints) -> Place | None:
+        if shape.claims:
+            return self._best_with_claims(shape, scores, cost)
+        if (row := self._cheapest(cost)) is None:
+            return None
+        node, positions = self._columns.node(row), scores.choice[row].tolist()
+        if len(positions) > 1 and not shape.preference.cards and any(card.links for card in node.cards):
+            positions = self._well_linked(shape, row, positions)
+        return Place(node, positions)
+
+    def _well_linked(self, shape: Shape, row: int, positions: list[int]) -> list[int]:
+        """A container keeps its cards if another of the pod is on one of them."""
+        rows, cards, start = np.array([row]), self._columns.node(row).cards, 0
+        eligible = self.eligibility.card_faults(shape.cards)[rows] == 0
+        for ask in shape.asks:
+            own, others = positions[start : start + ask.count], {*positions[:start], *positions[start + ask.count :]}
+            if ask.count > 1 and others.isdisjoint(own):
+                fits = fit.room(ask.share, shape.unshared, self._columns.cards(rows), eligible).fits[0].nonzero()[0]
+                fitting = [at for at in fits.tolist() if at not in others]
+                positions[start : start + ask.count] = best_linked(cards, own, fitting, same_numa=shape.same_numa)
+            start += ask.count
+        return positions
 
     def _stocked(self, spec: ClaimSpec) -> Mask:
         """The nodes that have enough devices for each of its requests, whoever holds them."""

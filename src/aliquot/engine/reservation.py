@@ -4,8 +4,7 @@ One gang at a time sets aside the room that is free, and the room nearest to bei
 something ends, so it only ever gains. The reservation is not stored: a new scheduler makes it afresh.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 from msgspec import structs
 
@@ -14,6 +13,7 @@ from aliquot.engine.crew import Crew
 from aliquot.engine.draining import Drainer
 from aliquot.engine.quotas import plus, within
 from aliquot.engine.topology import Topology
+from aliquot.engine.visitors import lifted
 from aliquot.engine.world import World
 from aliquot.model.pods import Pod, State
 from aliquot.model.queues import Amounts
@@ -30,16 +30,8 @@ class Reservation:
         for uid in list(self._world.in_state[State.RESERVED]):
             self._world.drop(uid)
 
-    @contextmanager
-    def lifted(self) -> Iterator[None]:
-        placeholders = list(self._world.in_state[State.RESERVED].values())
-        for pod in placeholders:
-            self._world.drop(pod.uid)
-        try:
-            yield
-        finally:
-            for pod in placeholders:
-                self._world.put(pod)
+    def lifted(self) -> AbstractContextManager[None]:
+        return lifted(self._world, list(self._world.in_state[State.RESERVED].values()))
 
     def yields_to(self, crew: Crew, demand: Amounts) -> bool:
         """Whether the job may take the room all the same."""
@@ -84,7 +76,15 @@ class Reservation:
         names = {key: key if stock.allocation(key) else f"{key}/reserved" for key in pod.claims}
         allocations = {names[key]: allocation for key, allocation in pod.allocations.items()}
         claims = tuple(names.values())
-        return structs.replace(pod, uid=f"{pod.uid}/reserved", claims=claims, allocations=allocations, placeholder=True)
+        return structs.replace(
+            pod,
+            uid=f"{pod.uid}/reserved",
+            claims=claims,
+            allocations=allocations,
+            volumes={},
+            favoured="",
+            placeholder=True,
+        )
 
     def _deserves(self, crew: Crew) -> bool:
         """A gang that its queue could run, if the queue ran nothing else."""

@@ -9,6 +9,7 @@ from aliquot.engine.charges import FIRM, kinds_for, price_on
 from aliquot.engine.columns import Mask
 from aliquot.engine.fit import room_on_one
 from aliquot.engine.joining import barred_from_claims, contested
+from aliquot.engine.roster import PROMISED, View
 from aliquot.engine.stock import Holding
 from aliquot.engine.world import World
 from aliquot.model.cards import WHOLE_CARD, Card, Load, Share
@@ -37,8 +38,8 @@ def put_best(world: World, pod: Pod, shape: Shape, allowed: Mask | None, state: 
     """Whatever the limits. `shape` is `world.shape_of(pod)`, perhaps narrowed to what the pod can afford."""
     if world.quotas.tree.refusal(pod.job.queue) or (pod.claims and claim_refusal(world, pod)):
         return False
-    placer = world.now if state is State.RUNNING else world.soon
-    place = placer.best(shape, open_to(world, pod, allowed))
+    placer, view = (world.now, View.NOW) if state is State.RUNNING else (world.soon, View.SOON)
+    place = placer.best(shape, open_to(world, pod, allowed, view), world.company.merits(pod))
     if place is None:
         return False
     if len(shape.claims) == len(pod.claims):
@@ -105,6 +106,7 @@ def is_sound(world: World, pod: Pod) -> bool:
         and all(requested[name] <= node.allocatable.get(name, 0) for name, _ in shape.resources)
         and not world.quotas.breach(world.quotas.charges[pod.uid], now=False, counted=True)
         and (not pod.claims or _has_its_devices(world, pod, node))
+        and ((unbarred := world.company.allowed(pod, View.SOON, [pod.uid])) is None or bool(unbarred[account.row]))
     )
 
 
@@ -133,7 +135,7 @@ def _is_offered(world: World, holding: Holding, spec: ClaimSpec, node: Node) -> 
 def keeps_its_promises(world: World, node: str | None) -> bool:
     """Whether all the pods for which room is kept on the node will fit there."""
     pods = *world.ledger.account(node or "").pods.values(), *world.stock.attached_pods()
-    return all(is_sound(world, pod) for pod in pods if pod.state in (State.NOMINATED, State.MOVED))
+    return all(is_sound(world, pod) for pod in pods if pod.state in PROMISED and not pod.is_visitor)
 
 
 def fits_beside(pod: Pod, card: Card, load: Load, others: Load) -> bool:
@@ -149,8 +151,8 @@ def _has_room(load: Load, unshared: bool, size: Load, free: Load) -> bool:
     return load.slots > 1 or bool(room_on_one(share, unshared, size, free).fits)
 
 
-def open_to(world: World, pod: Pod, allowed: Mask | None) -> Mask | None:
-    unbarred = world.repellers.allowed(world.repellers.barred(pod))
+def open_to(world: World, pod: Pod, allowed: Mask | None, view: View, *, fixed: bool = False) -> Mask | None:
+    unbarred = world.company.allowed(pod, view, fixed=fixed)
     return allowed if unbarred is None else unbarred if allowed is None else allowed & unbarred
 
 

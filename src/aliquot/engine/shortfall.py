@@ -5,13 +5,14 @@ figures are those of the node that came closest.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 from msgspec import structs
 
 from aliquot.engine import fit
 from aliquot.engine.columns import Columns, Ints, Mask
+from aliquot.engine.company import Rules
 from aliquot.engine.device_shortfall import DeviceSieve
 from aliquot.engine.eligibility import ABSENT, CARD_RULES, NODE_RULES
 from aliquot.engine.placer import Placer
@@ -24,11 +25,11 @@ _RESOURCE_REASONS = {CPU: Reason.CPU, MEMORY: Reason.MEMORY, PODS: Reason.POD_CO
 _LEAST = np.iinfo(np.int64).min
 
 
-def shortfall(columns: Columns, placer: Placer, shape: Shape, allowed: Mask | None) -> Refusal | None:
+def shortfall(columns: Columns, placer: Placer, shape: Shape, company: Rules) -> Refusal | None:
     """None if the shape fits somewhere."""
     if not len(columns.rows()):
         return Refusal(Reason.NO_NODES)
-    sieve = _Sieve(columns, placer, shape, allowed)
+    sieve = _Sieve(columns, placer, shape, company)
     earlier: Counter[Reason] = Counter()
     for passes, refusal in sieve.rules():
         struck = int((sieve.left & ~passes).sum())
@@ -40,23 +41,20 @@ def shortfall(columns: Columns, placer: Placer, shape: Shape, allowed: Mask | No
     return None
 
 
-_Rules = Iterator[tuple[Mask, Refusal]]
-
-
 class _Sieve:
     """Each rule yields the nodes that pass it, and the refusal to give if none of those still `left` does."""
 
-    def __init__(self, columns: Columns, placer: Placer, shape: Shape, allowed: Mask | None) -> None:
+    def __init__(self, columns: Columns, placer: Placer, shape: Shape, company: Rules) -> None:
         self._columns = columns
         self._placer = placer
         self._shape = shape
-        self._allowed = allowed
+        self._company = company
         self._rows = columns.rows()
         self._cards = columns.cards(self._rows)
         self._card_faults = placer.eligibility.card_faults(shape.cards)[self._rows]
         self.left: Mask = np.ones(len(self._rows), np.bool_)
 
-    def rules(self) -> _Rules:
+    def rules(self) -> Rules:
         if self._shape.asks:
             # Nodes that could never serve come first, so that the reason is not about a node with no card.
             yield from self._card_count()
@@ -72,14 +70,13 @@ class _Sieve:
         if self._shape.claims:
             yield from devices.room()
         yield from self._resources()
-        if self._allowed is not None:
-            yield self._allowed[self._rows], Refusal(Reason.ANTI_AFFINITY, eviction_could_help=True)
+        yield from ((passes[self._rows], refusal) for passes, refusal in self._company)
 
     def _closest(self, merit: Ints | Mask) -> tuple[int, Node]:
         at = int(np.where(self.left, merit, _LEAST).argmax())
         return at, self._columns.node(self._rows[at])
 
-    def _card_count(self) -> _Rules:
+    def _card_count(self) -> Rules:
         found = (self._card_faults != ABSENT).sum(axis=1)
         unreadable = np.array(
             [not node.cards and bool(node.service_note) for node in map(self._columns.node, self._rows)]
@@ -97,7 +94,7 @@ class _Sieve:
         models = ", ".join(sorted({card.model or "unknown" for card in node.cards}))
         return found >= wanted, Refusal(reason, models, wanted, node=node.name, ask=ask, cards_found=int(found[at]))
 
-    def _node_rules(self) -> _Rules:
+    def _node_rules(self) -> Rules:
         wish = self._shape.nodes
         faults = self._placer.eligibility.node_faults(wish)[self._rows]
         for bit, reason in enumerate(NODE_RULES):
@@ -105,7 +102,7 @@ class _Sieve:
             taint = next((str(taint) for taint in node.taints if not wish.tolerates(taint)), "")
             yield faults & (1 << bit) == 0, Refusal(reason, taint if reason is Reason.TAINT else "", node=node.name)
 
-    def _card_rules(self) -> _Rules:
+    def _card_rules(self) -> Rules:
         passing = self._card_faults != ABSENT
         for bit, reason in enumerate(CARD_RULES):
             passing &= self._card_faults & (1 << bit) == 0
@@ -117,7 +114,7 @@ class _Sieve:
         served = self._placer.eligibility.served(self._shape, self._rows)
         yield served, Refusal(Reason.GPU_PLUGIN, node.service_note, node=node.name)
 
-    def _room(self, index: int) -> _Rules:
+    def _room(self, index: int) -> Rules:
         ask, cards = self._shape.asks[index], self._cards
         eligible = passing = self._card_faults == 0
         _, memory_mib, alone = fit.room(ask.share, self._shape.unshared, cards, eligible)
@@ -159,7 +156,7 @@ class _Sieve:
             refusal = Refusal(Reason.GPU_NUMA, node=node.name, ask=index, cards_found=int(found[at]))
             yield found >= ask.count, structs.replace(refusal, eviction_could_help=bool(idle >= ask.count))
 
-    def _together(self) -> _Rules:
+    def _together(self) -> Rules:
         if len(self._shape.asks) < 2:
             return
         ways = self._placer.ways(self._shape, self._rows[self.left])
@@ -190,7 +187,7 @@ class _Sieve:
             ),
         )
 
-    def _resources(self) -> _Rules:
+    def _resources(self) -> Rules:
         for resource, wanted in self._shape.resources:
             free = self._columns.free(resource)[self._rows]
             at, node = self._closest(free)

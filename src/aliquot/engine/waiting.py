@@ -12,6 +12,7 @@ from aliquot.engine.joining import contested
 from aliquot.engine.nominations import Nominations
 from aliquot.engine.quotas import within
 from aliquot.engine.reservation import Reservation
+from aliquot.engine.roster import View
 from aliquot.engine.seating import claim_refusal, open_to, put_best, seat
 from aliquot.engine.server_shortfall import server_shortfall
 from aliquot.engine.shortfall import shortfall
@@ -38,12 +39,13 @@ def need_of(world: World, pod: Pod) -> Hashable:
     job = pod.job
     return (
         pod.shape,
-        world.repellers.barred(pod),
+        world.company.likeness(pod),
         pod.namespace,
         pod.priority,
         job.queue,
         job.preemptible,
         job.may_preempt,
+        pod.favoured,
         tuple(holding.key for holding in world.stock.of(pod) if holding.is_shared) if pod.claims else (),
     )
 
@@ -101,14 +103,14 @@ class Explainer:
             charge = world.quotas.charges[pod.uid] if put_best(world, pod, shape, None, State.RUNNING) else None
         if charge and (cap := world.quotas.breach(charge, now=True)):
             return cap.refusal(cap.of(charge), now=True)  # the only room is on cards that a limit denies it
-        refusal = shortfall(world.ledger.now, world.now, shape, open_to(world, pod, None))
+        refusal = shortfall(world.ledger.now, world.now, shape, world.company.rules(pod, View.NOW))
         return self._about_claims(pod, shape, refusal) if pod.claims else refusal
 
     def _about_claims(self, pod: Pod, shape: Shape, refusal: Refusal | None) -> Refusal | None:
         """The shape leaves out the claims that have their devices. The refusal must speak of the pod as it is."""
         world = self._world
         allocations = list(map(world.stock.allocation, pod.claims))
-        if refusal is None and (place := world.now.best(shape, open_to(world, pod, None))):
+        if refusal is None and (place := world.now.best(shape, open_to(world, pod, None, View.NOW))):
             with world.what_if():
                 world.put_at(pod, place, State.RUNNING)
                 holding = contested(world.stock, world.ledger, pod, now=True)

@@ -6,13 +6,16 @@ from contextlib import contextmanager
 from msgspec import structs
 
 from aliquot.engine.appraisal import Appraisal, Appraiser, Costs
+from aliquot.engine.atlas import Atlas
 from aliquot.engine.charges import FIGURES, Charge, kinds_for, made_firm, price_on, with_claims
+from aliquot.engine.company import Company
 from aliquot.engine.crew import Crew
 from aliquot.engine.ledger import Ledger
+from aliquot.engine.neighbours import Neighbours
 from aliquot.engine.placer import Place, Placer
 from aliquot.engine.quotas import Quotas, plus
-from aliquot.engine.repulsion import Repellers
 from aliquot.engine.stock import Change, Holding, Stock
+from aliquot.engine.storage import Storage
 from aliquot.model.claims import Claim
 from aliquot.model.devices import Pool, PoolId
 from aliquot.model.pods import Pod, Shape, State
@@ -47,8 +50,11 @@ class World:
         self.ledger = Ledger(self.stock, self._charge_placed)
         self.now = Placer(self.ledger, self.stock, policy, now=True)
         self.soon = Placer(self.ledger, self.stock, policy, now=False)
-        self.repellers = Repellers(self.ledger)
         self.pods: dict[str, Pod] = {}
+        self.atlas = Atlas(self.ledger)
+        self.neighbours = Neighbours(self.atlas, self.pods)
+        self.storage = Storage(self.ledger, self.atlas)
+        self.company = Company(self.atlas, self.neighbours, self.storage, self.soon.eligibility)
         self.crews: dict[str, Crew] = {}
         self.in_state: list[dict[str, Pod]] = [{} for _ in State]
         self.evictable: dict[str | None, dict[int, dict[str, Pod]]] = {}  # running pods by queue, priority and UID
@@ -68,6 +74,8 @@ class World:
         """`place` was found for `shape_of(pod)`, and so has devices for the claims that have none."""
         fresh = iter(place.allocations)
         allocations = {key: self.stock.allocation(key) or next(fresh) for key in pod.claims}
+        if pod.ties is not None and pod.ties.volume_wishes:
+            pod = structs.replace(pod, volumes=self.storage.choose(pod.ties.volume_wishes, place.node))
         self.put(pod.placed(place.node.name, place.grants_for(pod), state, self.time, allocations))
 
     def set_claim(self, key: str, fact: Claim | None) -> Change:
@@ -219,8 +227,9 @@ class World:
                 shelf[pod.uid] = pod
             else:
                 del shelf[pod.uid]
-        if pod.repulsions and pod.node is not None:
-            (self.repellers.add if times > 0 else self.repellers.remove)(pod)
+        self.neighbours.count(pod, times)
+        if pod.ties is not None and pod.node is not None:
+            self.storage.count(pod, times)
         if not pod.placeholder:
             if pod.job_key not in self.crews:
                 self.crews[pod.job_key] = Crew(pod.job_key)

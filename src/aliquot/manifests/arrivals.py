@@ -9,7 +9,6 @@ from aliquot.manifests.lupine_client import Json, put, with_remote_client
 from aliquot.manifests.pods import read_pod, slotless_containers
 from aliquot.manifests.values import Malformed
 from aliquot.model.pods import Pod
-from aliquot.model.refusals import Reason
 
 # With the value `ignore`, on a pod or its namespace.
 OPT_OUT_LABELS = ("aliquot.io/webhook", "hami.io/webhook")
@@ -51,7 +50,7 @@ def admit(document: Json, names: frozenset[str], image: str, *, hide_everywhere:
             resources = container["resources"] = container.get("resources") or {}
             for side in ("limits", "requests"):
                 resources[side] = (resources.get(side) or {}) | {native.SLOT: "1"}
-    return Arrival(changed, is_routed=True, warnings=_warnings(changed, pod))
+    return Arrival(changed, is_routed=True, warnings=_warnings(changed))
 
 
 def _containers(document: Json) -> list[Json]:
@@ -71,9 +70,6 @@ def _strip_records(meta: Json) -> None:
             meta[field] = {key: value for key, value in meta[field].items() if not is_record(key)}
 
 
-def _warnings(document: Json, pod: Pod) -> tuple[str, ...]:
+def _warnings(document: Json) -> tuple[str, ...]:
     privileged = (c["name"] for c in _containers(document) if (c.get("securityContext") or {}).get("privileged"))
-    warnings = [f"container {name} is privileged, so it can reach every card of its node" for name in privileged]
-    if pod.blocked and pod.blocked.reason is Reason.UNSUPPORTED:
-        warnings.append(f"the pod will wait, since Aliquot cannot evaluate {pod.blocked.subject}")
-    return tuple(warnings)
+    return tuple(f"container {name} is privileged, so it can reach every card of its node" for name in privileged)

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import structs
 
-from aliquot.manifests import claim_objects, groups, objects, owners, team_objects
+from aliquot.manifests import claim_objects, groups, kinds, objects, owners, storage_objects, team_objects, volumes
 from aliquot.manifests.dra import claims
 from aliquot.manifests.kinds import Kind, Ref
 from aliquot.manifests.values import Malformed
@@ -63,7 +63,13 @@ def _digest(kind: Kind, source: objects.Object, problem: str | None) -> object:
             return claims.read_terms(source, problem)
         case claim_objects.DeviceClass():
             return claims.read_class(source, problem)
-        case claim_objects.ResourceSlice() | claim_objects.DeviceTaintRule():
+        case objects.PersistentVolumeClaim():
+            return volumes.read_claim(source, problem)
+        case storage_objects.PersistentVolume():
+            return volumes.read_volume_terms(source, problem)
+        case storage_objects.StorageClass():
+            return volumes.read_class(source)
+        case _ if kind in (*kinds.DRA, *kinds.STORAGE):
             return None
     try:
         if problem:

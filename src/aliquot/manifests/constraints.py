@@ -1,8 +1,6 @@
-"""Kubernetes' own placement rules on a pod: compiled where Aliquot evaluates them, and named where it does not."""
+"""Which nodes a pod accepts and prefers, and the selectors in which Kubernetes says such things."""
 
 from collections.abc import Mapping
-
-from msgspec import structs
 
 from aliquot.manifests import objects
 from aliquot.manifests.values import Malformed
@@ -12,18 +10,20 @@ from aliquot.model.filters import (
     NodeFilter,
     NodeTerm,
     Operator,
-    Repulsion,
     Requirement,
     Selector,
     Toleration,
 )
 
-_VOLUME_SOURCES = [field for field in structs.fields(objects.Volume) if field.name != "name"]
-
 
 def node_filter(spec: objects.PodSpec) -> NodeFilter:
-    affinity = spec.affinity.node_affinity.required if spec.affinity and spec.affinity.node_affinity else None
-    return NodeFilter(_equals(spec.node_selector), node_terms(affinity), tuple(map(read_toleration, spec.tolerations)))
+    affinity = (spec.affinity.node_affinity if spec.affinity else None) or objects.NodeAffinity()
+    return NodeFilter(
+        _equals(spec.node_selector),
+        node_terms(affinity.required),
+        tuple(map(read_toleration, spec.tolerations)),
+        preferred=tuple((min(max(each.weight, 0), 100), _node_term(each.preference)) for each in affinity.preferred),
+    )
 
 
 def node_terms(selector: objects.NodeSelector | None) -> tuple[NodeTerm, ...] | None:
@@ -32,41 +32,6 @@ def node_terms(selector: objects.NodeSelector | None) -> tuple[NodeTerm, ...] | 
 
 def label_selector(selector: objects.LabelSelector) -> Selector:
     return _equals(selector.match_labels) + tuple(map(_requirement, selector.match_expressions))
-
-
-def repulsions(spec: objects.PodSpec, namespace: str) -> tuple[Repulsion, ...]:
-    """Namespaces' labels are not read, so a term with a namespace selector is taken to cover them all."""
-    if not (spec.affinity and spec.affinity.pod_anti_affinity):
-        return ()
-    return tuple(
-        Repulsion(
-            label_selector(term.label_selector),
-            frozenset(term.namespaces or [namespace]) if term.namespace_selector is None else None,
-            term.topology_key,
-        )
-        for term in spec.affinity.pod_anti_affinity.required
-        if term.label_selector is not None
-    )
-
-
-def unsupported_rule(spec: objects.PodSpec) -> str | None:
-    """The first hard constraint that Aliquot cannot evaluate."""
-    affinity = spec.affinity or objects.Affinity()
-    if affinity.pod_affinity and affinity.pod_affinity.required:
-        return "required pod affinity (podAffinity)"
-    if affinity.pod_anti_affinity and affinity.pod_anti_affinity.required:
-        return "required pod anti-affinity (podAntiAffinity)"
-    if any(spread.when_unsatisfiable != "ScheduleAnyway" for spread in spec.topology_spread_constraints):
-        return "topology spread with DoNotSchedule (topologySpreadConstraints)"
-    for container in spec.containers + [init for init in spec.init_containers if init.restart_policy == "Always"]:
-        for port in container.ports:
-            if number := port.host_port or (spec.host_network and port.container_port):
-                return f"host port {number} (hostPort)"
-    for volume in spec.volumes:
-        for source in _VOLUME_SOURCES:
-            if getattr(volume, source.name) is not None:
-                return f"the volume {volume.name} ({source.encode_name})"
-    return None
 
 
 def _equals(labels: Mapping[str, str]) -> Selector:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from aliquot.manifests import objects
 from aliquot.manifests.values import Malformed, amount
 from aliquot.model.cards import APP, Span
+from aliquot.model.nodes import CPU, MEMORY
 
 
 class Container(NamedTuple):
@@ -34,6 +35,23 @@ def read_containers(spec: objects.PodSpec, problems: list[str]) -> list[Containe
     elif len(set(names)) < len(names) or "" in names:
         problems.append("each container needs a name of its own")
     return containers
+
+
+def apply_resize(containers: list[Container], status: objects.PodStatus, problems: list[str]) -> None:
+    """While a container is being resized it takes the larger of its two sizes, unless the new one has been refused."""
+    statuses = {each.name: each for each in status.container_statuses + status.init_container_statuses}
+    is_refused = any(c.type == "PodResizePending" and c.reason == "Infeasible" for c in status.conditions)
+    for container in containers if statuses else ():
+        actual = statuses.get(container.name)
+        if actual is None or actual.resources is None or container.span.transient:
+            continue
+        place = f"the status of container {container.name}"
+        sizes = [
+            read_amounts(each, place, problems) for each in (actual.resources.requests, actual.allocated_resources)
+        ]
+        for resource in (CPU, MEMORY):
+            wanted = 0 if is_refused else container.requests.get(resource, 0)
+            container.requests[resource] = max(wanted, *(size.get(resource, 0) for size in sizes))
 
 
 def read_amounts(written: dict[str, objects.Quantity], place: str, problems: list[str]) -> dict[str, int]:

@@ -12,6 +12,7 @@ from aliquot.model.cards import MAX_CARD_MIB, Ask, Card, Hold, Mode, Share
 from aliquot.model.pods import Grants
 
 REGISTER = "hami.io/node-nvidia-register"
+SCORES = "hami.io/node-nvidia-score"
 CORDON = "hami.io/device-cordon"
 ALLOCATED = "hami.io/vgpu-devices-allocated"
 POD_RECORDS = (ALLOCATED, "hami.io/vgpu-devices-to-allocate", "hami.io/vgpu-node", "hami.io/bind-phase")
@@ -66,6 +67,20 @@ def _comma_form(entry: str) -> _Registered:
     numbers = [natural_number(f"each number in {REGISTER}", text) for text in (count, memory, cores, numa, index)]
     healthy = boolean(f"health in {REGISTER}", health)
     return _Registered(uuid, numbers[0], numbers[1], numbers[2], model, numbers[3], healthy, numbers[4], mode)
+
+
+class _Scores(msgspec.Struct):
+    uuid: str
+    score: dict[str, int] | None = None
+
+
+def link_scores(text: str) -> dict[str, tuple[tuple[str, int], ...]]:
+    """By UUID. They only steer a choice, so any that cannot be read are left out."""
+    try:
+        entries = msgspec.json.decode(text, type=list[_Scores]) if text else []
+    except (msgspec.MsgspecError, RecursionError):
+        return {}
+    return {entry.uuid: tuple(sorted((entry.score or {}).items())) for entry in entries}
 
 
 class _Device(NamedTuple):

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from aliquot.manifests import claim_objects, objects, team_objects, workload_objects
+from aliquot.manifests import claim_objects, objects, storage_objects, team_objects, workload_objects
 
 
 class Kind(NamedTuple):
@@ -67,11 +67,32 @@ TAINT_RULE = Kind(
     "DeviceTaintRule", DRA_GROUP, ("v1", "v1beta2", "v1alpha3"), claim_objects.DeviceTaintRule, namespaced=False
 )
 
+VOLUME = _built_in("PersistentVolume", "", storage_objects.PersistentVolume, namespaced=False)
+VOLUME_CLAIM = _built_in("PersistentVolumeClaim", "", objects.PersistentVolumeClaim)
+STORAGE_CLASS = _built_in("StorageClass", "storage.k8s.io", storage_objects.StorageClass, namespaced=False)
+CSI_DRIVER = _built_in("CSIDriver", "storage.k8s.io", storage_objects.CsiDriver, namespaced=False)
+CSI_NODE = _built_in("CSINode", "storage.k8s.io", storage_objects.CsiNode, namespaced=False)
+CAPACITY = _built_in("CSIStorageCapacity", "storage.k8s.io", storage_objects.StorageCapacity)
+ATTACHMENT = _built_in("VolumeAttachment", "storage.k8s.io", storage_objects.VolumeAttachment, namespaced=False)
+
+STORAGE = (VOLUME, VOLUME_CLAIM, STORAGE_CLASS, CSI_DRIVER, CSI_NODE, CAPACITY, ATTACHMENT)
 DRA = (DEVICE_CLASS, TAINT_RULE, SLICE, CLAIM, CLAIM_TEMPLATE)
 GROUPS = (KAI_GROUP, VOLCANO_GROUP, COSCHEDULING_GROUP)
 OWNERS = (DEPLOYMENT, REPLICA_SET, STATEFUL_SET, JOB, CRON_JOB, NOTEBOOK, *KUBEFLOW, *RAY, JOB_SET, LEADER_WORKER_SET)
 # All but nodes and pods: what pods are read in the light of.
-CONTEXT = (NAMESPACE, PRIORITY_CLASS, RESOURCE_QUOTA, BUDGET, QUEUE, KAI_QUEUE, *GROUPS, TOPOLOGY, *OWNERS, *DRA)
+CONTEXT = (
+    NAMESPACE,
+    PRIORITY_CLASS,
+    RESOURCE_QUOTA,
+    BUDGET,
+    QUEUE,
+    KAI_QUEUE,
+    *GROUPS,
+    TOPOLOGY,
+    *OWNERS,
+    *DRA,
+    *STORAGE,
+)
 ALL = (NODE, POD, *CONTEXT)
 
 _BY_NAME = {(group, kind.name): kind for kind in reversed(ALL) for group in (kind.group, "")}

@@ -13,6 +13,7 @@ from aliquot.manifests.catalog import Catalog
 from aliquot.manifests.dra.pod_claims import References, with_claims
 from aliquot.manifests.groups import Constraint, Source
 from aliquot.manifests.kinds import Kind
+from aliquot.manifests.pod_volumes import Mounts, with_volumes
 from aliquot.manifests.values import Malformed, duration, seconds
 from aliquot.model.filters import WHOLE_NUMBER
 from aliquot.model.jobs import DEFAULT_GRACE_SECONDS, Job, Level, Part
@@ -33,7 +34,7 @@ T = TypeVar("T")
 
 
 class Hints(NamedTuple):
-    """What a pod itself says of its job and its claims, beyond its labels."""
+    """What a pod itself says of its job, its claims and its volumes, beyond its labels."""
 
     annotations: dict[str, str]
     owner: objects.Owner | None
@@ -41,6 +42,7 @@ class Hints(NamedTuple):
     may_preempt: bool
     ours: bool  # its successor would be ours to place
     claims: References | None
+    mounts: Mounts | None
 
     @classmethod
     def of(cls, source: objects.Pod, *, ours: bool) -> "Hints":
@@ -48,7 +50,15 @@ class Hints(NamedTuple):
         may_preempt = source.spec.preemption_policy != "Never"
         has_claims = source.spec.resource_claims or source.status.extended_resource_claim_status
         claims = References.of(source) if has_claims else None
-        return cls(notes, source.metadata.controller, source.spec.priority_class_name, may_preempt, ours, claims)
+        return cls(
+            notes,
+            source.metadata.controller,
+            source.spec.priority_class_name,
+            may_preempt,
+            ours,
+            claims,
+            Mounts.of(source),
+        )
 
 
 class _Link(NamedTuple):
@@ -61,10 +71,12 @@ class _Link(NamedTuple):
 
 
 def assign(pod: Pod, hints: Hints, catalog: Catalog) -> tuple[Pod, Kind | None]:
-    """The pod with its job and claims; and the kind of an object that it names but that has not been seen, if any."""
+    """The pod with its job, claims and volumes; and the kind of an owner or namespace that has not been seen."""
     catalog.forget(pod.uid)
     if hints.claims is not None:
         pod = with_claims(pod, hints.claims, lambda kind, name: catalog.look(pod.uid, kind, pod.namespace, name))
+    if hints.mounts is not None:
+        pod = with_volumes(pod, hints.mounts, lambda kind, name: catalog.look(pod.uid, kind, pod.namespace, name))
     reading = _Reading(pod, hints, partial(catalog.look, pod.uid))
     return reading.assigned(), reading.unseen
 

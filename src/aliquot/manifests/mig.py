@@ -45,6 +45,7 @@ def instance_of(
         parent=parent.uuid,
         share=share_of(profile, memory_mib, parent.memory_mib),
         site=site,
+        links=(),
     )
 
 

@@ -48,6 +48,7 @@ class _Card(Struct, omit_defaults=True):
     slots: int = DEFAULT_SLOTS
     numa: int = 0
     healthy: bool = True
+    links: tuple[tuple[str, int], ...] = ()
     instances: list[_Instance] | None = None  # a list, if only an empty one, where the card is in MIG mode
 
 

@@ -42,6 +42,9 @@ def read_node(source: objects.Node, problems: list[str]) -> Node:
         cordoned=source.spec.unschedulable,
         service=service,
         service_note=note,
+        soft_taints=tuple(
+            Taint(t.key, t.value, t.effect) for t in source.spec.taints if t.effect == "PreferNoSchedule"
+        ),
         endpoint=lupine.read_endpoint(source),
     )
 
@@ -65,6 +68,12 @@ def _cards(meta: objects.Meta, allocatable: Mapping[str, int]) -> tuple[Card, ..
     else:
         return nvidia.labelled_cards(meta.labels, allocatable)
     cordoned = comma_list(annotations.get(hami_records.CORDON, ""))
+    links = hami_records.link_scores(annotations.get(hami_records.SCORES, ""))
+    cards = (
+        [structs.replace(card, links=card.links or links.get(card.uuid or "", ())) for card in cards]
+        if links
+        else cards
+    )
     cards = sorted(cards, key=lambda card: (card.index, card.profile, natural(card.uuid or "")))
     return tuple(
         structs.replace(

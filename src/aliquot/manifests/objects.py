@@ -69,7 +69,16 @@ class NodeSelector(Wire):
     node_selector_terms: list[NodeSelectorTerm] = []
 
 
+_PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+
+
+class NodePreference(Wire):
+    weight: int = 0
+    preference: NodeSelectorTerm = field(default_factory=NodeSelectorTerm)
+
+
 class NodeAffinity(Wire):
+    preferred: list[NodePreference] = field(default=[], name=_PREFERRED)
     required: NodeSelector | None = field(default=None, name="requiredDuringSchedulingIgnoredDuringExecution")
 
 
@@ -78,9 +87,17 @@ class PodAffinityTerm(Wire):
     namespaces: list[str] = []
     namespace_selector: LabelSelector | None = None
     topology_key: str = ""
+    match_label_keys: list[str] = []
+    mismatch_label_keys: list[str] = []
+
+
+class PodPreference(Wire):
+    weight: int = 0
+    pod_affinity_term: PodAffinityTerm = field(default_factory=PodAffinityTerm)
 
 
 class PodAffinity(Wire):
+    preferred: list[PodPreference] = field(default=[], name=_PREFERRED)
     required: list[PodAffinityTerm] = field(default=[], name="requiredDuringSchedulingIgnoredDuringExecution")
 
 
@@ -99,26 +116,17 @@ class Toleration(Wire):
 
 class Spread(Wire):
     when_unsatisfiable: str = ""
+    topology_key: str = ""
+    max_skew: int = 0
+    min_domains: int = 1
+    label_selector: LabelSelector | None = None
+    match_label_keys: list[str] = []
+    node_affinity_policy: str = ""
+    node_taints_policy: str = ""
 
 
 class Named(Wire):
     name: str = ""
-
-
-class Volume(Wire):
-    """Only the sources that limit where a pod can run."""
-
-    name: str = ""
-    persistent_volume_claim: Wire | None = None
-    ephemeral: Wire | None = None
-    aws_elastic_block_store: Wire | None = None
-    azure_disk: Wire | None = None
-    cinder: Wire | None = None
-    gce_persistent_disk: Wire | None = None
-    iscsi: Wire | None = None
-    portworx_volume: Wire | None = None
-    rbd: Wire | None = None
-    vsphere_volume: Wire | None = None
 
 
 class Resources(Wire):
@@ -126,9 +134,75 @@ class Resources(Wire):
     requests: dict[str, Quantity] = {}
 
 
+class VolumeClaimSpec(Wire):
+    access_modes: list[str] = []
+    resources: Resources = field(default_factory=Resources)
+    selector: LabelSelector | None = None
+    storage_class_name: str | None = None
+    volume_attributes_class_name: str = ""
+    volume_mode: str = ""
+    volume_name: str = ""
+
+
+class VolumeClaimStatus(Wire):
+    phase: str = ""
+
+
+class PersistentVolumeClaim(Object):
+    spec: VolumeClaimSpec = field(default_factory=VolumeClaimSpec)
+    status: VolumeClaimStatus = field(default_factory=VolumeClaimStatus)
+
+
+class Disk(Wire):
+    """Each kind has one of the fields that name a disk."""
+
+    volume_id: str = field(default="", name="volumeID")
+    disk_uri: str = field(default="", name="diskURI")
+    pd_name: str = ""
+    volume_path: str = ""
+    iqn: str = ""
+    image: str = ""
+    pool: str = "rbd"
+    monitors: list[str] = []
+    read_only: bool = False
+
+    @property
+    def identity(self) -> str:
+        return self.volume_id or self.disk_uri or self.pd_name or self.volume_path or self.iqn
+
+
+class Disks(Wire):
+    aws_elastic_block_store: Disk | None = None
+    azure_disk: Disk | None = None
+    cinder: Disk | None = None
+    gce_persistent_disk: Disk | None = None
+    iscsi: Disk | None = None
+    portworx_volume: Disk | None = None
+    rbd: Disk | None = None
+    vsphere_volume: Disk | None = None
+
+
+class ClaimMount(Wire):
+    claim_name: str = ""
+
+
+class Ephemeral(Wire):
+    volume_claim_template: PersistentVolumeClaim = field(default_factory=PersistentVolumeClaim)
+
+
+class Volume(Disks):
+    """Only the sources that limit where a pod can run."""
+
+    name: str = ""
+    persistent_volume_claim: ClaimMount | None = None
+    ephemeral: Ephemeral | None = None
+
+
 class Port(Wire):
     container_port: int = 0
     host_port: int = 0
+    host_ip: str = field(default="", name="hostIP")
+    protocol: str = ""
 
 
 class Container(Wire):
@@ -172,7 +246,14 @@ class PodSpec(Wire):
     topology_spread_constraints: list[Spread] = []
 
 
+class ContainerStatus(Named):
+    resources: Resources | None = None
+    allocated_resources: dict[str, Quantity] = {}
+
+
 class PodStatus(Wire):
+    container_statuses: list[ContainerStatus] = []
+    init_container_statuses: list[ContainerStatus] = []
     phase: str = ""
     start_time: datetime | None = None
     nominated_node_name: str = ""

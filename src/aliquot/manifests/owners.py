@@ -151,9 +151,7 @@ def batches(source: objects.Object) -> Iterator[Batch]:
     name = source.metadata.name
     match source:
         case wire.Replicated(spec=spec):
-            claims = [objects.Volume(c.metadata.name, objects.Wire()) for c in spec.volume_claim_templates]
-            pod = structs.replace(spec.template.spec, volumes=spec.template.spec.volumes + claims)
-            yield Batch(name, structs.replace(spec.template, spec=pod), spec.replicas)
+            yield Batch(name, spec.template, spec.replicas)
         case wire.Job() if not source.spec.suspend:
             yield Batch(name, source.spec.template, _at_once(source.spec, source.status.succeeded))
         case wire.KubeflowJob() if not source.spec.run_policy.suspend:

@@ -6,8 +6,9 @@ from functools import lru_cache
 from msgspec import structs
 
 from aliquot.manifests import constraints, hami_asks, kai_fractions, lupine, mig, native, objects, records
-from aliquot.manifests.containers import Container, read_amounts, read_containers
+from aliquot.manifests.containers import Container, apply_resize, read_amounts, read_containers
 from aliquot.manifests.nvidia import GPU
+from aliquot.manifests.ties import read_ties
 from aliquot.manifests.values import MAX_AMOUNT, Malformed, seconds
 from aliquot.model.cards import WHOLE_CARD, Ask, peak
 from aliquot.model.nodes import PODS
@@ -21,6 +22,8 @@ def read_pod(source: objects.Pod, problems: list[str], *, as_if_installed: bool)
     """`problems` holds what is already known to be wrong with the object, and gains what is found here."""
     meta, spec = source.metadata, source.spec
     containers = read_containers(spec, problems)
+    if spec.node_name:
+        apply_resize(containers, source.status, problems)
     asks = _asks(meta.annotations, containers, problems)
     slotless = _slotless(containers, asks)
     if as_if_installed:
@@ -30,14 +33,14 @@ def read_pod(source: objects.Pod, problems: list[str], *, as_if_installed: bool)
         slotless = []
     askers = sorted(asks, key=lambda name: (asks[name], name))
     shape = Shape(_kubelet_counts(spec, containers, problems), tuple(asks[name] for name in askers))
-    repulsions, unreadable_wishes = None, False
+    ties, unreadable_wishes = None, False
     try:
         shape = hami_asks.with_wishes(structs.replace(shape, nodes=constraints.node_filter(spec)), meta.annotations)
     except Malformed as error:
         problems += [] if spec.node_name else [str(error)]  # a bound pod's wishes matter only if it is moved
         unreadable_wishes = True
     try:
-        repulsions = constraints.repulsions(spec, meta.namespace)
+        ties = read_ties(source)
     except Malformed as error:
         problems.append(str(error))
     pod = Pod(
@@ -48,6 +51,7 @@ def read_pod(source: objects.Pod, problems: list[str], *, as_if_installed: bool)
         askers=tuple(askers),
         containers=tuple(container.name for container in containers),
         labels=meta.labels,
+        ties=ties,
         priority=spec.priority or 0,
         created=seconds(meta.creation_timestamp) if meta.creation_timestamp else 0.0,
     )
@@ -59,13 +63,13 @@ def read_pod(source: objects.Pod, problems: list[str], *, as_if_installed: bool)
             pod = lupine.holding(pod, lupine.recorded_servers(meta.annotations, problems))
     if source.status.phase == "Succeeded":
         return structs.replace(pod, state=State.FINISHED)
-    unsupported = constraints.unsupported_rule(spec)
     if not spec.node_name:
         return structs.replace(
             pod,
-            blocked=_blocked(source, slotless, problems, unsupported),
+            blocked=_blocked(source, slotless, problems),
             stale_record=records.has_record(meta.annotations),
-            nomination=records.read_nomination(source, asks),
+            nomination=(nomination := records.read_nomination(source, asks)),
+            favoured="" if nomination else source.status.nominated_node_name,
             movable=True,
         )
     scheduled = (c.last_transition_time for c in source.status.conditions if c.type == "PodScheduled")
@@ -77,8 +81,28 @@ def read_pod(source: objects.Pod, problems: list[str], *, as_if_installed: bool)
         holds=records.read_holds(meta, containers, asks, problems),
         started=seconds(started) if started else pod.created,
         leaves_by=seconds(meta.deletion_timestamp) if meta.deletion_timestamp else None,
-        repulsions=repulsions or (),
-        movable=not (unsupported or problems or slotless or unreadable_wishes),
+        movable=not (problems or slotless or unreadable_wishes),
+    )
+
+
+def read_visitor(source: objects.Pod) -> Pod:
+    """For another scheduler's pod that is not bound: the room that its nomination keeps."""
+    node = source.status.nominated_node_name
+    meta = structs.replace(
+        source.metadata,
+        annotations={k: v for k, v in source.metadata.annotations.items() if not records.has_record({k: v})},
+    )
+    pod = read_pod(objects.Pod(meta, structs.replace(source.spec, node_name=node)), [], as_if_installed=False)
+    shape = structs.replace(pod.shape, claims=())
+    return structs.replace(
+        pod,
+        shape=shape,
+        claims=(),
+        allocations={},
+        remote_askers=(),
+        state=State.MOVED,
+        favoured=node,
+        placeholder=True,
     )
 
 
@@ -133,17 +157,13 @@ def _kubelet_counts(
     return tuple(sorted((resource, min(amount, MAX_AMOUNT)) for resource, amount in totals.items() if amount))
 
 
-def _blocked(
-    source: objects.Pod, slotless: list[Container], problems: list[str], unsupported: str | None
-) -> Refusal | None:
+def _blocked(source: objects.Pod, slotless: list[Container], problems: list[str]) -> Refusal | None:
     if source.metadata.deletion_timestamp:
         return Refusal(Reason.TERMINATING)
     if gates := source.spec.scheduling_gates:
         return Refusal(Reason.GATED, ", ".join(gate.name for gate in gates), wanted=len(gates))
     if problems:
         return Refusal(Reason.INVALID, problems[0])
-    if unsupported:
-        return Refusal(Reason.UNSUPPORTED, unsupported)
     if slotless:
         cause = f"container {slotless[0].name} asks for part of a card with neither {GPU} nor {native.SLOT}"
         return Refusal(Reason.NO_SLOT, f"{cause}; add `{native.SLOT}: 1` to its limits")

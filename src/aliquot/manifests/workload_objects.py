@@ -2,7 +2,7 @@
 
 from msgspec import field
 
-from aliquot.manifests.objects import Condition, Object, PodSpec, Wire
+from aliquot.manifests.objects import Condition, Object, PersistentVolumeClaim, PodSpec, Wire
 
 
 class Template(Object):
@@ -26,7 +26,7 @@ class Workload(Object):
 
 
 class ReplicatedSpec(Replicas):
-    volume_claim_templates: list[Object] = []
+    volume_claim_templates: list[PersistentVolumeClaim] = []
 
 
 class Replicated(Workload):

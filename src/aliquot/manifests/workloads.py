@@ -7,7 +7,9 @@ from msgspec import structs
 from aliquot.manifests import kinds, objects, owners
 from aliquot.manifests.inputs import Found, Inputs
 from aliquot.manifests.kinds import Ref
+from aliquot.manifests.made_volumes import add_claim
 from aliquot.manifests.owners import MAX_REPLICAS, Batch
+from aliquot.manifests.workload_objects import Replicated
 
 # A dump often leaves out the objects between a workload and its pods, but the pods carry its name.
 _NAMED_BY_LABEL = {
@@ -90,4 +92,9 @@ def _add_pods(inputs: Inputs, ref: Ref, found: Found) -> None:
                 creation_timestamp=meta.creation_timestamp,
             )
             pod = objects.Pod(pod_meta, structs.replace(template.spec))
+            for claim in found.object.spec.volume_claim_templates if isinstance(found.object, Replicated) else ():
+                made = Ref(kinds.VOLUME_CLAIM, ref.namespace, f"{claim.metadata.name}-{name}")
+                add_claim(inputs, made, claim, found)
+                mount = objects.Volume(name=claim.metadata.name, persistent_volume_claim=objects.ClaimMount(made.name))
+                pod.spec.volumes = [*(each for each in pod.spec.volumes if each.name != mount.name), mount]
             pods[Ref(kinds.POD, ref.namespace, name)] = Found(pod, found.source, problem)

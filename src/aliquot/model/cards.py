@@ -67,6 +67,7 @@ class Card(Struct, frozen=True, gc=False):
     profile: str = ""  # of a MIG instance
     parent: str | None = None  # the UUID of the card that a MIG instance is part of
     share: int = MILLION  # of a physical card, in millionths
+    links: tuple[tuple[str, int], ...] = ()  # how good its link to each other card is, by UUID; higher is better
     site: Site | None = None
 
     @property

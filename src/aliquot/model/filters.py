@@ -103,20 +103,11 @@ class NodeFilter(Struct, frozen=True, cache_hash=True):
     affinity: tuple[NodeTerm, ...] | None = None  # one term must match; None is no constraint
     tolerations: tuple[Toleration, ...] = ()
     reaches: tuple[tuple[NodeTerm, ...], ...] = ()  # of its allocated claims
+    volumes: tuple[tuple[NodeTerm, ...], ...] = ()  # likewise, of its bound volumes
+    preferred: tuple[tuple[int, NodeTerm], ...] = ()  # each with its weight
 
     def tolerates(self, taint: Taint) -> bool:
         return tolerated(taint, self.tolerations)
-
-
-class Repulsion(Struct, frozen=True):
-    """A placed pod's demand that matching pods stay out of its topology domain."""
-
-    selector: Selector
-    namespaces: frozenset[str] | None  # None is every namespace
-    topology_key: str
-
-    def repels(self, namespace: str, labels: Mapping[str, str]) -> bool:
-        return (self.namespaces is None or namespace in self.namespaces) and selects(self.selector, labels)
 
 
 @lru_cache(maxsize=4096)

@@ -31,4 +31,5 @@ class Node(Struct, frozen=True):
     cordoned: bool = False
     service: Service = Service.SLICES
     service_note: str = ""  # why the service is less than SLICES
+    soft_taints: tuple[Taint, ...] = ()  # those that only ask pods to stay out
     endpoint: str = ""  # where it serves its cards over the network, if it does

@@ -8,12 +8,13 @@ from msgspec import Struct, structs
 
 from aliquot.model.cards import APP, Ask, Grant, Hold
 from aliquot.model.claims import Allocation, ClaimSpec
-from aliquot.model.filters import CardFilter, NodeFilter, Repulsion
+from aliquot.model.filters import CardFilter, NodeFilter
 from aliquot.model.jobs import Job
 from aliquot.model.nodes import CPU
 from aliquot.model.policy import Preference
 from aliquot.model.refusals import Refusal
 from aliquot.model.servers import Server, ServerWish
+from aliquot.model.ties import Ties
 
 
 class Shape(Struct, frozen=True, cache_hash=True):
@@ -49,7 +50,7 @@ class State(IntEnum):
     LEAVING = 2  # terminating, or evicted
     FINISHED = 3  # it succeeded; it holds nothing, but still counts toward its gang
     NOMINATED = 4  # it waits, and room is kept for it
-    MOVED = 5  # a placeholder: room kept for the successor of a pod that is being moved
+    MOVED = 5  # a placeholder: room kept for the successor of a pod that is being moved, or by another scheduler
     RESERVED = 6  # a placeholder: room set aside for a gang, as other pods end
 
     @property
@@ -99,7 +100,11 @@ class Pod(Struct, frozen=True):
     allocations: dict[str, Allocation] = {}  # by claim; set where the engine chose the place
     started: float = 0.0
     leaves_by: float | None = None  # when a terminating pod should be gone
-    repulsions: tuple[Repulsion, ...] = ()
+    ties: Ties | None = None
+    volumes: dict[
+        str, str
+    ] = {}  # by claim, where the engine chose the place: its volume, or nothing if one is to be made
+    favoured: str = ""  # the node that another scheduler nominated it to
     blocked: Refusal | None = None  # why an unbound pod cannot even be tried
     stale_record: bool = False  # unbound, yet annotated with cards: the Binding must overwrite that
     nomination: Nomination | None = None
@@ -108,7 +113,7 @@ class Pod(Struct, frozen=True):
     rank: int = 0  # within its job; higher is placed first and evicted last
     owner: str = ""  # the controller that would replace it
     evictable: bool = True
-    movable: bool = False  # its successor would be ours to place, under no rule that we cannot evaluate
+    movable: bool = False  # its successor would be ours to place, under the same rules
     endless: bool = False  # a service, which never finishes
     returns: bool = False  # it is being evicted, and its owner will ask again
     placeholder: bool = False
@@ -120,6 +125,11 @@ class Pod(Struct, frozen=True):
     @property
     def job_key(self) -> str:
         return self.job.key or self.uid
+
+    @property
+    def is_visitor(self) -> bool:
+        """Whether it is another scheduler's pod, for which that scheduler keeps room."""
+        return self.placeholder and bool(self.favoured)
 
     @property
     def resource_claims(self) -> tuple[str, ...]:
@@ -145,7 +155,9 @@ class Pod(Struct, frozen=True):
         )
 
     def unplaced(self) -> "Pod":
-        return structs.replace(self, state=State.WAITING, node=None, holds=(), grants={}, allocations={}, started=0.0)
+        return structs.replace(
+            self, state=State.WAITING, node=None, holds=(), grants={}, allocations={}, volumes={}, started=0.0
+        )
 
 
 class Placement(Struct, frozen=True):

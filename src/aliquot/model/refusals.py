@@ -8,12 +8,12 @@ from msgspec import Struct
 class Reason(StrEnum):
     # The pod itself.
     INVALID = "InvalidRequest"
-    UNSUPPORTED = "Unsupported"
     NO_SLOT = "SlotMissing"
     GATED = "SchedulingGated"
     TERMINATING = "Terminating"
     CLAIM_NOT_READY = "ClaimNotReady"
     DEVICE_SELECTOR = "DeviceSelector"
+    VOLUME_NOT_READY = "VolumeNotReady"
     # Queues.
     QUEUE_UNKNOWN = "QueueUnknown"
     QUEUE_INVALID = "QueueInvalid"
@@ -33,14 +33,22 @@ class Reason(StrEnum):
     NODE_SELECTOR = "NodeSelector"
     NODE_AFFINITY = "NodeAffinity"
     CLAIM_NODE = "ClaimNode"
+    VOLUME_NODE = "VolumeNode"
     NODE_NOT_READY = "NodeNotReady"
     NODE_CORDONED = "NodeCordoned"
     TAINT = "Taint"
-    ANTI_AFFINITY = "PodAntiAffinity"
     CPU = "Cpu"
     MEMORY = "Memory"
     POD_COUNT = "PodCount"
     RESOURCE = "Resource"
+    # Other pods, and volumes.
+    POD_AFFINITY = "PodAffinity"
+    ANTI_AFFINITY = "PodAntiAffinity"
+    SPREAD = "TopologySpread"
+    HOST_PORT = "HostPort"
+    VOLUME_UNAVAILABLE = "VolumeUnavailable"
+    VOLUME_IN_USE = "VolumeInUse"
+    VOLUME_LIMIT = "VolumeLimit"
     # Cards.
     GPU_PLUGIN = "GpuPlugin"
     GPU_COUNT = "GpuCount"

@@ -16,7 +16,7 @@ from aliquot.model.errors import AliquotError
 
 CONTEXT_BYTES = 2 << 20
 
-_LOST, _MIG, _WSL, _JUNK_SAMPLES, _DESTROYED = 1, 2, 4, 8, 16
+_LOST, _MIG, _WSL, _JUNK_SAMPLES, _DESTROYED, _BRIDGED = 1, 2, 4, 8, 16, 32
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # of shim/stand_in/control.c: the result, then the arguments
     "create": (c_void_p, c_char_p),
     "open": (c_void_p, c_char_p),
@@ -101,6 +101,11 @@ class StandInDriver:
 
     def set_mig(self, uuid: str, on: bool) -> None:
         self._call("set_mode", uuid, _MIG, on)
+
+    def bridge(self, *uuids: str) -> None:
+        """Join these cards by NVLink."""
+        for uuid in uuids:
+            self._call("set_mode", uuid, _BRIDGED, True)
 
     def set_wsl(self, uuid: str, on: bool) -> None:
         """NVML then has no figures for single processes, and no events."""

@@ -24,7 +24,6 @@ from aliquot.scheduler.tracker import Tracker, Unbound
 
 log = logging.getLogger(__name__)
 
-READY_SECONDS = 600.0  # for binding conditions, as in kube-scheduler
 _LOOK_SECONDS = 1.0
 
 
@@ -45,6 +44,7 @@ class Claimer:
         writer: ClaimWriter,
         sweeper: Sweeper,
         may_write: Callable[[], bool],
+        patience: float,
     ) -> None:
         self.busy = 0  # pods whose claims are being written
         self._api = api
@@ -54,6 +54,7 @@ class Claimer:
         self._writer = writer
         self._sweeper = sweeper
         self._may_write = may_write
+        self._patience = patience
 
     def submit(self, entry: Unbound, bind: Callable[[Unbound], None], tasks: asyncio.TaskGroup) -> None:
         """Called as soon as the placement is decided, while the claims are still those that it was decided on."""
@@ -83,10 +84,8 @@ class Claimer:
             return  # whatever was written is joined by the pod's next placement, or swept
         except (_Failed, DeviceFailed, ApiError) as error:
             log.warning("claims not written", extra={"pod": entry.pod.key, "error": str(error)})
-            entry.failures += 1
-            entry.failure = str(error)
             await self._sweeper.give_back(entry, lambda: self._tracker.is_current(entry))
-            self._tracker.release(entry)
+            self._tracker.fail(entry, str(error))
 
     async def _write(self, entry: Unbound, uids: dict[str, str], stand_in: StandIn | None) -> bool:
         """False if the pod itself was changed: it then comes round again, first in line, to join its claims."""
@@ -168,8 +167,8 @@ class Claimer:
                 if not (unmet := ", ".join(unmet_conditions(claim))):
                     break
                 since = claim.status.allocation.allocation_timestamp
-                if time.time() > (seconds(since) if since else started) + READY_SECONDS:
-                    raise _Failed(f"the claim {key} still lacked {unmet} after {READY_SECONDS:g} seconds")
+                if time.time() > (seconds(since) if since else started) + self._patience:
+                    raise _Failed(f"the claim {key} still lacked {unmet} after {self._patience:g} seconds")
                 if not told:
                     told = True
                     self._reporter.notify(entry.ref, "BindingConditionsPending", f"Waiting for {unmet}")

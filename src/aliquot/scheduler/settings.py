@@ -17,3 +17,4 @@ class Settings:
     lease_seconds: int
     exempt_namespaces: frozenset[str]  # where a GPU pod that is bound with no grant is given one
     hami_metrics: bool
+    wait_seconds: int = 600  # for a pod's volumes or devices to become ready

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import time
+from functools import partial
 
 from aliquot.engine.engine import Engine
 from aliquot.kube.api import Api
@@ -23,6 +24,7 @@ from aliquot.scheduler.reporter import Reporter
 from aliquot.scheduler.settings import Settings
 from aliquot.scheduler.sweeper import Sweeper
 from aliquot.scheduler.tracker import Tracker
+from aliquot.scheduler.volume_binder import VolumeBinder
 from aliquot.scheduler.watches import Watches
 
 log = logging.getLogger(__name__)
@@ -45,7 +47,10 @@ class Term:
         self._binder = Binder(api, self._tracker, self.reporter, metrics, self._may_write)
         self._claims = ClaimWriter(api, self._tracker, self._may_write)
         self._sweeper = Sweeper(self._tracker, self._claims)
-        self._claimer = Claimer(api, self._tracker, self.reporter, self._claims, self._sweeper, self._may_write)
+        self._claimer = Claimer(
+            api, self._tracker, self.reporter, self._claims, self._sweeper, self._may_write, settings.wait_seconds
+        )
+        self._volumes = VolumeBinder(api, self._tracker, self.reporter, self._may_write, settings.wait_seconds)
         self._granter = Granter(api, self._tracker, self.reporter, settings.exempt_namespaces, self._may_write)
         self._evictor = Evictor(api, self._tracker, self.reporter, metrics, self._may_write)
 
@@ -97,6 +102,7 @@ class Term:
 
     async def _decide(self, tasks: asyncio.TaskGroup) -> None:
         tracker, engine = self._tracker, self._tracker.engine
+        bind = partial(self._volumes.submit, then=self._binder.submit, tasks=tasks)
         while True:
             tracker.catch_up()
             tracker.changed.clear()
@@ -108,6 +114,6 @@ class Term:
                 with self._metrics.cycle_seconds.time():
                     entries, decisions = tracker.decide(_JOBS_PER_CYCLE)
                 for entry in entries:
-                    self._claimer.submit(entry, self._binder.submit, tasks)
+                    self._claimer.submit(entry, bind, tasks)
                 self._evictor.submit(decisions, tasks)
                 await asyncio.sleep(0)

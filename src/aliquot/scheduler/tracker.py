@@ -20,7 +20,7 @@ from aliquot.manifests.kinds import Kind, Ref
 from aliquot.manifests.lenient import decode
 from aliquot.manifests.membership import Hints
 from aliquot.manifests.nodes import read_node
-from aliquot.manifests.pods import read_pod
+from aliquot.manifests.pods import read_pod, read_visitor
 from aliquot.manifests.records import has_record
 from aliquot.manifests.values import Malformed
 from aliquot.model.decisions import Decisions
@@ -105,6 +105,10 @@ class Tracker:
         source = decode(raw, objects.Pod)
         meta, phase = source.metadata, source.status.phase
         ours = source.spec.scheduler_name in self._names
+        if not (ours or source.spec.node_name or meta.deletion_timestamp) and source.status.nominated_node_name:
+            self.engine.set_pod(read_visitor(source))
+            self.changed.set()
+            return
         if phase == "Failed" or not (ours or (source.spec.node_name and phase != "Succeeded")):
             self.pod_gone(meta.uid)
             return
@@ -158,6 +162,12 @@ class Tracker:
 
     def is_current(self, entry: Unbound) -> bool:
         return self.unbound.get(entry.ref.uid) is entry
+
+    def fail(self, entry: Unbound, cause: str) -> None:
+        """What had to be done before its Binding has failed."""
+        entry.failures += 1
+        entry.failure = cause
+        self.release(entry)
 
     def release(self, entry: Unbound) -> None:
         """Its Binding has failed for certain. It rests before its next try; only a gang's pod keeps its room."""

@@ -1,0 +1,79 @@
+"""What placement rules cost the pods that use them, and that they cost the others nothing.
+
+Usage: python bench/rules.py [RUNS]
+
+2,000 pods of one card are placed on 500 nodes in 10 zones, where 1,000 pods already run. Each time is a median of
+interleaved runs, and covers taking the new pods in and deciding.
+"""
+
+import gc
+import sys
+import time
+from statistics import median
+
+from actions import fleet, started, task
+from msgspec import structs
+
+from aliquot.engine.engine import Engine
+from aliquot.model.filters import Operator, Requirement
+from aliquot.model.jobs import Job
+from aliquot.model.pods import Pod
+from aliquot.model.policy import Options
+from aliquot.model.ties import Lock, PodQuery, Spread, Term, Ties
+
+NODES, RUNNING, NEW, APPS = 500, 1000, 2000, 50
+HOST, ZONE = "kubernetes.io/hostname", "topology.kubernetes.io/zone"
+MOST_RATIO = 1.05  # the noise between runs
+
+
+def member(name: str, app: str, rules: str) -> Pod:
+    peers = PodQuery((Requirement("app", Operator.IN, (app,)),), frozenset({"bench"}))
+    ties = Ties(
+        apart=(Term(peers, HOST),) * ("apart" in rules),
+        spreads=(Spread(peers, ZONE),) * ("spread" in rules),
+        locks=(Lock(f"the port of {app}", is_port=True),) * ("port" in rules),
+    )
+    return structs.replace(task(name, Job()), labels={"app": app}, ties=ties if rules else None)
+
+
+def measure(of_running: str, of_new: str) -> float:
+    engine = Engine(Options())
+    for at, node in enumerate(fleet(NODES)):
+        engine.set_node(structs.replace(node, labels={HOST: node.name, ZONE: f"z{at % 10}"}))
+    for at in range(RUNNING):
+        engine.set_pod(started(member(f"r{at}", f"old-{at * APPS // RUNNING}", of_running), at, NODES))
+    engine.decide(0.0)
+    pods = [member(f"p{at}", f"new-{at % APPS}", of_new) for at in range(NEW)]
+    gc.collect()
+    begun = time.perf_counter()
+    for pod in pods:
+        engine.set_pod(pod)
+    placed = len(engine.decide(1.0).placements)
+    took = time.perf_counter() - begun
+    if placed != NEW:
+        sys.exit(f"placed {placed}, not {NEW}")
+    return 1e6 * took / NEW
+
+
+CASES = {
+    "No pod has a rule": ("", ""),
+    "Only the running pods have rules": ("apart spread port", ""),
+    "The new pods have a host port": ("", "port"),
+    "The new pods have anti-affinity": ("", "apart"),
+    "The new pods have a spread": ("", "spread"),
+}
+
+
+def main() -> int:
+    runs = [[measure(*case) for case in CASES.values()] for _ in range(int(sys.argv[1]) if len(sys.argv) > 1 else 9)]
+    times = [median(each) for each in zip(*runs, strict=True)]
+    print("| Case | µs a pod | Ratio |\n" + "| --- " * 3 + "|")
+    for name, took in zip(CASES, times, strict=True):
+        print(f"| {name} | {took:.0f} | {took / times[0]:.2f} |")
+    missed = times[1] / times[0] > MOST_RATIO
+    print("Target missed." if missed else "Target met.")
+    return missed
+
+
+if __name__ == "__main__":
+    sys.exit(main())

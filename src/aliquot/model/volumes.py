@@ -1,0 +1,53 @@
+"""Persistent volumes, as far as they limit where a pod can run."""
+
+from msgspec import Struct
+
+from aliquot.model.filters import NodeTerm, Selector, selects
+
+Attachment = tuple[str, str]  # a CSI driver, and a name for one of its volumes
+
+
+class Volume(Struct, frozen=True):
+    """One that is not yet bound."""
+
+    name: str
+    storage_class: str
+    size: int
+    kind: tuple[str, str]  # its volume mode, and its class of attributes
+    access_modes: frozenset[str]
+    labels: dict[str, str]
+    reach: tuple[NodeTerm, ...] | None
+    meant_for: str = ""  # the claim that it names, as namespace/name
+
+
+class VolumeWish(Struct, frozen=True):
+    """A claim that gets its volume once its first pod has a node."""
+
+    claim: str
+    storage_class: str
+    size: int
+    kind: tuple[str, str]
+    access_modes: frozenset[str]
+    selector: Selector = ()
+    selected_node: str = ""  # where its volume is being made already
+
+    def accepts(self, volume: Volume) -> bool:
+        if volume.size < self.size or volume.kind != self.kind:
+            return False
+        if volume.meant_for:
+            return volume.meant_for == self.claim
+        return self.access_modes <= volume.access_modes and selects(self.selector, volume.labels)
+
+
+class Provisioner(Struct, frozen=True):
+    """Where a storage class can make a volume."""
+
+    reach: tuple[NodeTerm, ...] | None = None
+    room: tuple[tuple[Selector, int], ...] | None = None  # the largest volume for these nodes; None if not tracked
+
+
+class AttachLimits(Struct, frozen=True):
+    """Of one node."""
+
+    most: dict[str, int] = {}  # by driver
+    attached: frozenset[Attachment] = frozenset()  # whether or not a pod still uses them
