@@ -19,6 +19,7 @@ OBJECTS = [
 PARTS = [ryaml.dumps(item) for item in OBJECTS]
 YAML = "---\n".join(PARTS)
 POD = "apiVersion: v1\nkind: Pod\nmetadata:\n  name: p\nspec:\n  containers:\n  - name: main\n    image: app\n"
+OWNER = "apiVersion: apps/v1\nkind: ReplicaSet\nmetadata:\n  name: j\nspec:\n  replicas: 0"
 LOGS = (
     "==== START logs for container c of pod a/b ====\n---\n\t{[ kind: x==== END logs for container c of pod a/b ====\n"
 )
@@ -66,6 +67,7 @@ ORDINARY = {
     "empty documents": f"---\n# nothing\n---\n{YAML}---\nkind: Service\n---\nnull\n--- # end",
     "directives": "".join(f"%YAML 1.2\n---\n{part}...\n" for part in PARTS),
     "no last line break": YAML.rstrip(),
+    "an owner on an unfinished line": f"{YAML}---\n{OWNER}",
     "List": LIST,
     "List with comments": LIST.replace("\n- ", "\n\n# next\n- "),
     "indented List": "kind: List\nitems:\n" + "".join(f"  {line}\n" for line in ryaml.dumps(OBJECTS).splitlines()),
@@ -78,6 +80,7 @@ ORDINARY = {
     "helm install --dry-run": f"NAME: x\nLAST DEPLOYED: Mon\nMANIFEST:\n---\n{YAML}\nNOTES:\n1. Run: a: b\n---\n",
     "helm template of a pulled chart": f"Pulled: r/x:1\nDigest: sha256:0\n---\n# Source: x/templates/a.yaml\n{YAML}",
     "templates as text": YAML.replace("annotations: {}", "annotations:\n    note: |\n      {{ .Labels.pod }} ${HOME}"),
+    "a no-break space as text": YAML.replace("annotations: {}", "annotations:\n    note: Note:\xa0a"),
     "anchors": f"""{PARTS[0]}---
 {PARTS[1]}---
 kind: List
@@ -166,7 +169,11 @@ UNREADABLE = {
     "tab": ("kind: Pod\nmetadata:\n\tname: x\n", "line 3: indented with a tab"),
     "tab after spaces": (f"{BEFORE}  a:\n  \tb: 1\n", "line 8: indented with a tab"),
     "tab after a value": (f"{BEFORE}\tb: 1\n", "line 7: indented with a tab"),
-    "no-break space": ("kind: Pod\nmetadata:\n\xa0\xa0name: x\n", "line 3: indented with a no-break space"),
+    "no-break space": ("kind: Pod\nmetadata:\n\xa0\xa0name: x\n", "line 3: a no-break space"),
+    "no-break space after a key": ("kind: Pod\nmetadata:\n  name:\xa0x\n", "line 3: a no-break space"),
+    "no-break space between keys": ("kind: Pod\napiVersion:\xa0v1\nmetadata: {}\n", "line 2: a no-break space"),
+    "comment in JSON": ('// saved\n{\n"a": 1}', "line 1: a comment"),
+    "JSON with tabs and no comma": ('{\n\t"a": "1"\n\t"b": 2\n}', "line 3: JSON is malformed: expected ','"),
     "indentation": (f"{BEFORE}    a: b\n", "line 7: unexpected `: `"),
     "cut in a quote": (f'{BEFORE}  a: "cut\n    off', "line 7: a quote is never closed"),
     "cut in brackets": (f"{BEFORE}  a: [1,\n    2", "line 7: a bracket is never closed"),
@@ -242,12 +249,16 @@ def test_a_warning_gives_the_line_of_its_object(write, dump):
     ("content", "warning"),
     [
         (f"{POD}    resources:", "line 9: the last line is unfinished"),
-        ("kind: Kustomization\nresources: [a.yaml]\n", "a kustomization is not applied"),
         ("[{op: add}, {op: remove}]", "line 1: skipped, because it has no kind, as are 1 more"),
     ],
 )
 def test_what_may_not_be_meant_gets_a_warning(content, warning):
     assert warning in planned("-", input=content).warnings
+
+
+def test_a_kustomization_is_not_applied_and_says_so(tmp_path):
+    (tmp_path / "kustomization.yaml").write_text("resources: [a.yaml]\n")
+    assert "kustomization.yaml: a kustomization is not applied" in planned(tmp_path).warnings
 
 
 def test_limits_on_size_and_objects(tmp_path, monkeypatch):

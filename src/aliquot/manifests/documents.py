@@ -35,6 +35,8 @@ def read_documents(paths: Sequence[str], warn: Warn) -> Iterator[Document]:
     count = 0
     for file in (file for path in paths for file in _files(path)):
         kindless = []
+        if Path(file).stem.lower() == "kustomization":
+            warn(f"{file}: a kustomization is not applied; pipe in `kubectl kustomize` for that")
         for document in documents_in(label(file), read_utf8(file), warn):
             count += 1
             if count > MAX_OBJECTS:

@@ -35,8 +35,6 @@ class Inputs:
                 self._keep(kind, document)
             elif (meant := _SPELLINGS.get(_plain(document.kind), document.kind)) != document.kind:
                 self.warn(f"{document.place}: skipped an object of kind {document.kind!r}; it is spelt {meant}")
-            elif document.kind == "Kustomization" and "fluxcd" not in document.api_version:
-                self.warn(f"{document.source}: a kustomization is not applied; pipe in `kubectl kustomize` for that")
             if document.kind in _NOT_EXPANDED and not document.body.get("status"):  # a manifest, not a dump
                 self.warn(f"{document.place}: the pods of a {document.kind} are not planned")
 

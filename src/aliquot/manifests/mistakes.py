@@ -5,6 +5,7 @@ from typing import Any
 
 CUT_OFF = "the file seems to be cut off"
 TEMPLATE = "an unrendered template; render it first, as with `helm template` or `envsubst`"
+NO_BREAK_SPACE = "a no-break space, as in text copied from a web page, where YAML needs a plain one"
 CONTROL_CHARACTER = "a control character, such as a terminal's colour code"
 
 _PRINTOUTS = {
@@ -13,10 +14,11 @@ _PRINTOUTS = {
 }
 _AT_LINE_START = {
     re.compile(r"[ -]*\t\s*\S"): "indented with a tab, where YAML needs spaces",
-    re.compile(r" *\xa0"): "indented with a no-break space, as text copied from a web page can be",
+    re.compile(r"(?: *|[^#'\"]*[:-])\xa0"): NO_BREAK_SPACE,
     re.compile(r"```"): "a Markdown fence; remove it",
     re.compile(r"<{7} |={7}$|>{7} "): "a marker of a merge conflict",
 }
+_WORKLOADS = ("Deployment", "StatefulSet", "ReplicaSet", "Job")
 _ACTION = re.compile(r"[^#'\"]*?\{[{%]")
 _PLACEHOLDER = re.compile(r"\{\{[-. $].*\}\}|\$\{[A-Z_][A-Z0-9_]*(?::?-[^}]*)?\}")
 
@@ -32,8 +34,10 @@ def explain(text: bytes, marks: list[int], cause: str) -> tuple[int, str]:
     lines = text.decode(errors="replace").split("\n")
     last = max(len(lines) - 1 - (lines[-1] == ""), 0)
     at, began = min(marks[0], last), min(marks[-1], last)
+    if lines[0].startswith(("//", "/*")):
+        return 0, "a comment, which must begin with # and is not allowed in JSON"
     for pattern, meaning in _AT_LINE_START.items():
-        for suspect in (at, began):
+        for suspect in (max(at - 1, 0), at, began) if meaning == NO_BREAK_SPACE else (at, began):
             if pattern.match(lines[suspect]):
                 return suspect, meaning
     for suspect in sorted({began, at, max(at - 1, 0)}):
@@ -58,26 +62,26 @@ def is_placeholder(value: object) -> bool:
 def missing_end(body: dict[Any, Any]) -> str | None:
     """What an object lacks that none is saved without. Asked of the last one, if the file ends inside a line."""
     kind, meta, spec = body.get("kind"), body.get("metadata"), body.get("spec")
-    if not kind:
-        return "kind" if "apiVersion" in body else None
-    if "apiVersion" not in body or kind == "Kustomization" or "items" in body:
+    if list(body) == ["apiVersion"]:
+        return "kind"
+    if not (kind and "apiVersion" in body) or kind == "Kustomization" or "items" in body or body.get("status"):
         return None
     if not isinstance(meta, dict) or not (meta.get("name") or meta.get("generateName")):
         return "name" if list(body)[-1] in ("kind", "metadata") else None
-    if kind in ("Pod", "Node") and is_from_server(body) and not body.get("status"):
+    if kind in ("Pod", "Node") and is_from_server(body):
         return "status"
-    if kind in ("Deployment", "StatefulSet", "ReplicaSet", "Job"):
-        spec = (
-            template.get("spec")
-            if isinstance(spec, dict) and isinstance(template := spec.get("template"), dict)
-            else {}
-        )
+    # A workload with no template at all may stand only as its pods' owner.
+    if kind in _WORKLOADS and isinstance(spec, dict) and "template" in spec:
+        spec = _field(spec["template"], "spec")
     elif kind != "Pod":
         return None
-    containers = spec.get("containers") if isinstance(spec, dict) else None
+    containers = _field(spec, "containers")
     return None if isinstance(containers, list) and containers and isinstance(containers[-1], dict) else "containers"
 
 
+def _field(mapping: object, key: str) -> Any:
+    return mapping.get(key) if isinstance(mapping, dict) else None
+
+
 def is_from_server(body: dict[Any, Any]) -> bool:
-    meta = body.get("metadata")
-    return isinstance(meta, dict) and all(meta.get(key) for key in ("uid", "resourceVersion", "creationTimestamp"))
+    return all(_field(body.get("metadata"), key) for key in ("uid", "resourceVersion", "creationTimestamp"))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from aliquot.manifests import scalars
-from aliquot.manifests.mistakes import CUT_OFF
+from aliquot.manifests.mistakes import CUT_OFF, TEMPLATE
 from aliquot.manifests.text import Unreadable
 from aliquot.manifests.yaml_parser import TOO_DEEP, Parser
 
@@ -22,6 +22,7 @@ _ITEMS = re.compile(rb"^items: *(?:#.*)?\n(?: *(?:#.*)?\n)*+(?=( *)-\s)", re.MUL
 _SORTED_LIST = re.compile(rb"apiVersion: .*\nitems:")
 _LIST_END = re.compile(rb"\n(?:kind:.*List|metadata:)")
 _AFTER_ITEMS = re.compile(rb"\n[^ \n#-]")
+_JSON_START = re.compile(rb'[\[\s]*+\{\s*+"')
 _JSON = msgspec.json.Decoder(float_hook=scalars.fraction)
 _JSON_VALUES = msgspec.json.Decoder(msgspec.Raw)
 
@@ -48,8 +49,8 @@ class Stream:
             preamble = _PREAMBLE.match(self._data, start, end)
             if preamble is None or (first := preamble.end()) == end:
                 continue
-            if values := self._json_values(first, end):
-                yield from map(self._json, self._located(values, first))
+            if self._data[first] in b"[{":
+                yield from self._bracketed(start, first, end)
             else:
                 yield self._document(start, first, end)._replace(joined=joined, ends_yaml=end == len(self._data))
 
@@ -106,21 +107,24 @@ class Stream:
             for item in self._parse(start, end):
                 yield Parsed(self._line(start), item)
 
-    def _json_values(self, start: int, end: int) -> list[msgspec.Raw] | None:
-        """None if it may be YAML in flow style, or JSON with the slips that YAML allows, such as a trailing comma."""
-        if self._data[start] not in b"[{":
-            return None
+    def _bracketed(self, start: int, first: int, end: int) -> Iterable[Parsed]:
+        """JSON; or else YAML in flow style, which also allows JSON's usual slips, such as a trailing comma."""
         try:
-            return _JSON_VALUES.decode_lines(self._view[start:end])
+            return map(self._json, self._located(_JSON_VALUES.decode_lines(self._view[first:end]), first))
         except RecursionError:
-            return None  # the YAML parser finds the line
+            return [self._document(start, first, end)]  # the YAML parser finds the line
         except msgspec.DecodeError as error:
             if "truncated" in str(error):
                 raise Unreadable(self._line(end - 1), f"the JSON never ends; {CUT_OFF}") from None
-            at = re.search(r" \(byte ([0-9]+)\)", str(error))
-            if at and int(at[1]) > WHOLE_BYTES:
-                raise Unreadable(self._line(start + int(at[1])), str(error).replace(at[0], "")) from None
-            return None
+            cause, _, byte = str(error).removesuffix(")").partition(" (byte ")
+        at = first + int(byte or 0)
+        if at - first <= WHOLE_BYTES:
+            try:
+                return [self._document(start, first, end)]
+            except Unreadable as error:
+                if not _JSON_START.match(self._data, first) or str(error).endswith((TEMPLATE, TOO_DEEP)):
+                    raise
+        raise Unreadable(self._line(at), cause)
 
     def _located(self, values: list[msgspec.Raw], at: int) -> Iterator[tuple[int, msgspec.Raw]]:
         for raw in values:

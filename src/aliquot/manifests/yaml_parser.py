@@ -26,7 +26,7 @@ _NO_KEY, _MERGE = object(), object()
 _SCALAR_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null")}
 _UNUSUAL = re.compile(
     rb"""[ \t\n\[{,:](?![ a-mp-xz"])(?<![^"'\]} \t\n]:)(?:
-        [&*!][\w!<-] | [!?]\s | -[ \t]+-[ \t]+-\s | \xc2\xa0 | <<
+        [&*!][\w!<-] | [!?]\s | -[ \t]+-[ \t]+-\s | <<
       | (?: [yY]es | YES | [nN]o | NO | [oO](?:n|ff) | ON | OFF | True | TRUE | False | FALSE
           | [-+]?\.(?:inf|Inf|INF|nan|NaN|NAN)
           | (?!(?:0|-?[1-9][0-9]{0,18})(?:[\s,\]}]|:\s))
@@ -36,7 +36,7 @@ _UNUSUAL = re.compile(
     )""",
     re.VERBOSE,
 )
-_OTHER_BREAKS = re.compile(rb"\xc2\x85|\xe2\x80[\xa8\xa9]|\xef\xbb\xbf")
+_ODD_SPACE = re.compile(rb"\xc2[\x85\xa0]|\xe2\x80[\xa8\xa9]|\xef\xbb\xbf")
 
 
 def is_ordinary(text: bytes) -> bool:
@@ -45,7 +45,7 @@ def is_ordinary(text: bytes) -> bool:
     return (
         brackets < MAX_NESTING // 2
         and b" " * (MAX_NESTING // 5) not in text
-        and (text.isascii() or not _OTHER_BREAKS.search(text))
+        and (text.isascii() or not _ODD_SPACE.search(text))
         and not _UNUSUAL.search(b"\n%b\n" % text.replace(b"    ", b" "))  # less indentation to search
     )
 
@@ -63,6 +63,7 @@ class _Open:
     value: Any
     anchor: str | None = None
     key: Any = _NO_KEY
+    key_line: int = 0
     size: int = 1
     height: int = 1
 
@@ -140,11 +141,15 @@ def _scalar(event: Any, parent: _Open) -> Any:
     text = event.value
     if not (event.implicit[0] and event.tag is None) and event.tag not in _SCALAR_TAGS:
         return text
-    if text.startswith("\xa0"):
-        raise _error(event, "indented with a no-break space, as text copied from a web page can be")
+    if "\xa0" in text and _begins_line(event, parent) and re.match(r"-?\xa0|[\w./-]+:\xa0", text):
+        raise _error(event, mistakes.NO_BREAK_SPACE)
     if text == "<<" and parent.key is _NO_KEY and type(parent.value) is dict:
         return _MERGE
     return scalars.resolve(text)
+
+
+def _begins_line(event: Any, parent: _Open) -> bool:
+    return type(parent.value) is dict and (parent.key is _NO_KEY or event.start_mark.line > parent.key_line)
 
 
 def _add(event: Any, parent: _Open, value: Any) -> None:
@@ -154,6 +159,7 @@ def _add(event: Any, parent: _Open, value: Any) -> None:
         if isinstance(value, dict | list):
             raise _error(event, "a list or mapping cannot be a key")
         parent.key = str(value) if type(value) is scalars.SpeltInteger else value
+        parent.key_line = event.start_mark.line
     else:
         if parent.key is _MERGE:
             for merged in value if type(value) is list else [value]:
