@@ -58,7 +58,7 @@ def test_the_sandbox_as_a_user_meets_it(programs, tmp_path, start_sandbox):
 
     sandbox = start_sandbox()
     description = json.loads((state / "sandbox.json").read_text())
-    assert description["dashboard"] is None
+    assert "<title>Aliquot</title>" in get(description["dashboard"])
     assert "aliquot_scheduler_leader 1.0" in get(description["metrics"][0])
     assert "another sandbox" in run("sandbox", "--dir", state).stderr
 

@@ -155,7 +155,15 @@ class Cluster:
 class Scheduler:
     def __init__(self, folder, kubeconfig, *flags):
         self.address = f"127.0.0.1:{free_ports(1)[0]}"
-        arguments = ["scheduler", "--kubeconfig", kubeconfig, "--listen", self.address, *flags]
+        arguments = [
+            "scheduler",
+            "--kubeconfig",
+            kubeconfig,
+            "--listen",
+            self.address,
+            "--dashboard-address=off",
+            *flags,
+        ]
         self.child = Child(f"scheduler-{self.address.rpartition(':')[2]}", command(*arguments), folder)
         self.process = self.child.process
 

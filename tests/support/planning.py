@@ -41,12 +41,17 @@ class Result:
         return f"{self.pending[name]['reason']}: {self.pending[name]['message']}"
 
 
-def plan(*objects, policy=Policy.DEFAULT, evictions=True, now=NOW, gpu_drivers=GPU_DRIVERS, **options):
+def inputs_of(objects, warn=lambda _: None):
     """A list among the objects stands for its items."""
     objects = [item for each in objects for item in (each if isinstance(each, list) else [each])]
-    warnings = []
-    inputs = Inputs(warnings.append)
+    inputs = Inputs(warn)
     inputs.add(Document("test", item["apiVersion"], item["kind"], item) for item in objects)
+    return inputs
+
+
+def plan(*objects, policy=Policy.DEFAULT, evictions=True, now=NOW, gpu_drivers=GPU_DRIVERS, **options):
+    warnings = []
+    inputs = inputs_of(objects, warnings.append)
     return Result(
         json.loads(
             json.dumps(make_plan(inputs, now, Options(policy, evictions, gpu_drivers=gpu_drivers), **options).as_json())

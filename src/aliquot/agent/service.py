@@ -39,7 +39,6 @@ from aliquot.model.errors import AliquotError
 
 log = logging.getLogger(__name__)
 
-PORT = 9394
 _FIRST_CONTACT_SECONDS = 10
 _SETTLE_SECONDS = 0.1  # changes that come together are dealt with together
 _REPORT_ONLY = watch.Collection(f"/api/v1/namespaces?labelSelector={native.ENFORCEMENT}%3D{native.REPORT_ONLY}")
@@ -100,7 +99,7 @@ class _Agent:
             await self._api.get(collection.path, params, seconds=_FIRST_CONTACT_SECONDS)
         followers = [watch.Follower(self._api, *arguments) for arguments in watches]
         routes = {"/healthz": self._health, "/readyz": self._ready, "/metrics": self._scrape}
-        async with serving(routes, self._settings.listen, PORT) as address:
+        async with serving(routes, self._settings.listen, native.AGENT_PORT) as address:
             log.info("started", extra={"address": address, "node": node})
             jobs = [*(follower.run() for follower in followers), self._notices.run(), self._serve(followers)]
             await until_one_ends([stop.wait(), *jobs])

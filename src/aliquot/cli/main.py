@@ -6,7 +6,20 @@ from typing import Annotated
 
 import typer
 
-from aliquot.cli import agent, diagnose, plan, remote_shim, sandbox, scheduler, selftest, simulate, webhook
+from aliquot.cli import (
+    agent,
+    diagnose,
+    plan,
+    remote_shim,
+    sandbox,
+    scheduler,
+    selftest,
+    simulate,
+    snapshot,
+    top,
+    webhook,
+    why,
+)
 from aliquot.cli.common import note
 from aliquot.model.errors import AliquotError
 
@@ -22,6 +35,9 @@ for command in (plan.plan, simulate.simulate, scheduler.scheduler, agent.agent, 
     app.command()(command)
 app.command()(webhook.webhook)
 app.command()(diagnose.diagnose)
+app.command()(snapshot.snapshot)
+app.command()(why.why)
+app.command()(top.top)
 app.command(hidden=True)(remote_shim.remote_shim)
 
 

@@ -1,15 +1,15 @@
 """A plan for people: a bar for every card, then the pods that are placed and those that wait."""
 
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import cycle
 from typing import NamedTuple
 
-from rich.console import Console
 from rich.text import Text
 
 from aliquot.cli.common import printable
+from aliquot.cli.tables import UNICODE, amount, print_lines, table
 from aliquot.cluster.plan import Plan, gpu_figures
+from aliquot.cluster.repack import Repack
 from aliquot.cluster.units import plural
 from aliquot.cluster.wording import describe_eviction, describe_given
 from aliquot.engine.ledger import Account
@@ -19,18 +19,25 @@ from aliquot.model.pods import Placement, Pod, State, natural
 
 _BAR = 24
 _COLOURS = ("cyan", "magenta", "green", "yellow", "blue")
-_UNICODE = (sys.stdout.encoding or "").lower().startswith("utf")
 # Neighbours differ in texture as well as colour, so a bar reads in a pipe too.
-_FILLS, _FREE = ("█▒▓░", "·") if _UNICODE else ("#=%+", ".")
+_FILLS, _FREE = ("█▒▓░", "·") if UNICODE else ("#=%+", ".")
 
 
 def print_plan(plan: Plan) -> None:
-    console = Console(soft_wrap=True, highlight=False)
-    text = Text("\n").join(_lines(plan))
-    if console.is_terminal:
-        console.print(text)
-    else:
-        print(text.plain)
+    print_lines(_lines(plan))
+
+
+def print_repack(repack: Repack) -> None:
+    lines = [*_lines(repack.plan), Text()]
+    if repack.different:
+        lines += table(("TREATED DIFFERENTLY", "CHANGE", "HOW"), repack.different)
+    if repack.freed_nodes:
+        lines.append(Text(printable(f"No card would be in use on: {', '.join(repack.freed_nodes)}")))
+    cards, nodes = repack.cards, repack.nodes
+    summary = f"Repacking {plural(repack.pods, 'running pod')} would free {plural(cards.freed, 'card')}"
+    summary += f" ({cards.before} in use, then {cards.after}) and {plural(nodes.freed, 'node')}"
+    summary += f" ({nodes.before}, then {nodes.after}); {len({d.pod for d in repack.different})} treated differently"
+    print_lines([*lines, Text(summary, "bold")])
 
 
 def _lines(plan: Plan) -> Iterator[Text]:
@@ -46,15 +53,15 @@ def _lines(plan: Plan) -> Iterator[Text]:
         yield Text()
     if plan.queues:
         header = ("QUEUE", "QUOTA", "LIMIT", "FAIR SHARE", "ALLOCATED", "REQUESTED")
-        yield from _table(header, [(q.queue.name, *map(_amount, gpu_figures(q).values())) for q in plan.queues])
+        yield from table(header, [(q.queue.name, *map(amount, gpu_figures(q).values())) for q in plan.queues])
     if plan.evictions:
-        yield from _table(
+        yield from table(
             ("EVICTED", "REASON", "WHY"), [(e.pod.key, e.action, describe_eviction(e)) for e in plan.evictions]
         )
     if plan.placements:
-        yield from _table(("PLACED", "NODE", "CARDS"), [(p.pod.key, p.node, _given(plan, p)) for p in plan.placements])
+        yield from table(("PLACED", "NODE", "CARDS"), [(p.pod.key, p.node, _given(plan, p)) for p in plan.placements])
     if plan.pending:
-        yield from _table(("WAITING", "REASON", "WHY"), [(w.pod.key, w.reason, w.message) for w in plan.pending])
+        yield from table(("WAITING", "REASON", "WHY"), [(w.pod.key, w.reason, w.message) for w in plan.pending])
     shown = (pair for node, holders in nodes for pair in zip(node.cards, holders, strict=True))
     cards = [on_card for card, on_card in shown if card.mode is not Mode.DIVIDED]
     summary = f"{plural(len(plan.placements), 'pod')} placed, {len(plan.pending)} waiting"
@@ -107,10 +114,6 @@ def _node(node: Node, holders: list[list[_Holder]]) -> Iterator[Text]:
             yield _card(card, on_card)
 
 
-def _amount(cards: float | None) -> str:
-    return "none" if cards is None else f"{cards:g}"
-
-
 def _card(card: Card, holders: list[_Holder]) -> Text:
     bar, legend = Text(), Text()
     used = Load()
@@ -137,12 +140,3 @@ def _card(card: Card, holders: list[_Holder]) -> Text:
 def _given(plan: Plan, placement: Placement) -> str:
     after = plan.after.get(placement.pod.uid)
     return ("; ".join(describe_given(placement)) or "none") + (f" after {', '.join(after)}" if after else "")
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[Text]:
-    """The last column is not padded or cut, so a long reason stays whole."""
-    cells = [list(map(printable, row)) for row in [header, *rows]]
-    widths = [max(len(row[column]) for row in cells) for column in range(len(header) - 1)]
-    for number, (*padded, last) in enumerate(cells):
-        yield Text("  ".join([*map(str.ljust, padded, widths), last]), "" if number else "bold")
-    yield Text()

@@ -28,8 +28,9 @@ The sandbox is ready. In another terminal:
   kubectl run chat --image=llama --overrides={overrides}
   kubectl get pods -o wide
   kubectl get events
-  aliquot plan --live
+  aliquot top
 
+The dashboard is at {dashboard}
 What each container uses is at {agents}
 What is granted is at {scheduler}
 Ctrl-C stops the sandbox."""
@@ -56,6 +57,7 @@ def _announce(ready: "Ready") -> None:
         kubeconfig=shlex.quote(str(ready.kubeconfig)),
         kubectl=kubectl,
         overrides=shlex.quote(overrides),
+        dashboard=ready.dashboard,
         scheduler=ready.metrics[0],
         agents=" ".join(ready.metrics[1:]),
     )

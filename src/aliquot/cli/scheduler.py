@@ -39,6 +39,12 @@ def scheduler(
         str | None,
         typer.Option(metavar="HOST:PORT", help="For health and metrics. Default: 9395, on loopback unless in a pod."),
     ] = None,
+    dashboard_address: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT", help="For the dashboard, which has no login; or off. Default: 127.0.0.1:9396."
+        ),
+    ] = None,
     lease_namespace: Annotated[str, typer.Option(metavar="NAME", help="Where the Lease is kept.")] = "kube-system",
     lease_seconds: Annotated[int, typer.Option(min=2, max=600, help="How long a silent leader keeps the Lease.")] = 10,
     wait_seconds: Annotated[int, typer.Option(min=1, help="How long a pod's volumes or devices may take.")] = 600,
@@ -76,6 +82,8 @@ def scheduler(
         lease_seconds,
         exempt_namespaces=frozenset(exempt),
         hami_metrics=not no_hami_metrics,
+        dashboard=dashboard_address != "off",
+        dashboard_listen=None if dashboard_address == "off" else address(dashboard_address, "--dashboard-address"),
         wait_seconds=wait_seconds,
     )
     asyncio.run(Service(settings).run())

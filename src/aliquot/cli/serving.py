@@ -24,10 +24,10 @@ def namespace_name(flag: str, text: str) -> str:
     return text
 
 
-def address(text: str | None) -> tuple[str, int] | None:
+def address(text: str | None, flag: str = "--listen") -> tuple[str, int] | None:
     if not text:
         return None
     match = re.fullmatch(r"\[?(.*?)\]?:([0-9]{1,5})", text)
     if match is None or int(match[2]) > 65535:
-        raise InputError(f"--listen must be HOST:PORT, such as 127.0.0.1:9395, not {text!r}")
+        raise InputError(f"{flag} must be HOST:PORT, such as 127.0.0.1:9395, not {text!r}")
     return match[1], int(match[2])

@@ -31,5 +31,5 @@ async def read_cluster(target: Target, warn: Warn) -> list[Document]:
             except ApiError as error:
                 if not (collection.optional and error.is_definite):
                     raise
-                warn(f"planned without {kind.plural}: {error}")
+                warn(f"read without {kind.plural}: {error}")
     return documents

@@ -24,9 +24,13 @@ _TOLD_BY_PODS = (*kinds.OWNERS, *kinds.GROUPS, kinds.QUEUE, kinds.KAI_QUEUE)  # 
 _SYSTEM_PRIORITIES = {"system-cluster-critical": 2_000_000_000, "system-node-critical": 2_000_001_000}
 
 
-def load(engine: Engine, inputs: Inputs, now: datetime, *, fair_over_time: bool) -> ClusterState:
-    state = ClusterState(engine, as_if_installed=True)
-    expand_workloads(inputs)
+def load(
+    engine: Engine, inputs: Inputs, now: datetime, *, fair_over_time: bool, as_it_is: bool = False
+) -> ClusterState:
+    """With `as_it_is` nothing is supposed: the engine sees what the live scheduler would."""
+    state = ClusterState(engine, as_if_installed=not as_it_is)
+    if not as_it_is:
+        expand_workloads(inputs)
     warn_of_typos(inputs)
     complete_claims(inputs)
     complete_volume_claims(inputs)
@@ -102,7 +106,7 @@ def _load_pods(state: ClusterState, inputs: Inputs, now: datetime) -> list[Pod]:
             spec.preemption_policy = spec.preemption_policy or (named.preemption_policy if named else "")
             unknown_classes |= {spec.priority_class_name} if spec.priority is None else set()
         problems = [problem] if problem else []
-        pod = read_pod(source_pod, problems, as_if_installed=True)
+        pod = read_pod(source_pod, problems, as_if_installed=state.as_if_installed)
         ours = not spec.node_name or spec.scheduler_name in _OUR_NAMES or bool(pod.askers or pod.claims)
         pods.append(state.assign(pod, Hints.of(source_pod, ours=ours))[0])
         state.offer(pods[-1])

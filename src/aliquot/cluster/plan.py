@@ -8,6 +8,7 @@ from msgspec import structs
 
 from aliquot.cluster.devices import Devices
 from aliquot.cluster.loading import load
+from aliquot.cluster.state import ClusterState
 from aliquot.cluster.wording import describe, describe_eviction
 from aliquot.engine.engine import Engine
 from aliquot.engine.ledger import Ledger
@@ -83,8 +84,12 @@ def gpu_figures(figures: QueueFigures) -> dict[str, float | None]:
 
 
 def make_plan(inputs: Inputs, now: datetime, options: Options, *, fair_over_time: bool = False) -> Plan:
-    engine = Engine(options)
-    state = load(engine, inputs, now, fair_over_time=fair_over_time)
+    return finish_plan(load(Engine(options), inputs, now, fair_over_time=fair_over_time), now, [])
+
+
+def finish_plan(state: ClusterState, now: datetime, earlier: list[Placement]) -> Plan:
+    """`earlier` is what the engine has placed already."""
+    engine = state.engine
     decisions = engine.decide(seconds(now))
     evictions = [eviction for clearance in decisions.clearances for eviction in clearance.evictions]
     after = _after(engine, evictions)
@@ -97,7 +102,7 @@ def make_plan(inputs: Inputs, now: datetime, options: Options, *, fair_over_time
     assert len(pending) == len(unplaced)
     pending.sort(key=lambda waiting: (-waiting.pod.priority, waiting.pod.created, natural(waiting.pod.key)))
     engine.withdraw(unplaced)
-    placements = decisions.placements + [Placement.of(engine.pods[uid]) for uid in after]
+    placements = earlier + decisions.placements + [Placement.of(engine.pods[uid]) for uid in after]
     placements = [_as_carried_out(placement, state.devices) for placement in placements]
     return Plan(placements, after, evictions, pending, engine.queue_figures(), engine.ledger)
 

@@ -4,6 +4,7 @@ from aliquot.cluster.units import plural
 from aliquot.manifests.lupine import SERVER_LABEL
 from aliquot.model.pods import Pod
 from aliquot.model.refusals import Reason, Refusal
+from aliquot.model.servers import Server
 
 
 def describe_server_shortfall(pod: Pod, refusal: Refusal) -> str | None:
@@ -31,3 +32,16 @@ def describe_server_shortfall(pod: Pod, refusal: Refusal) -> str | None:
     )
     text += f"; the best {'free ' * bool(refusal.subject)}server, {refusal.node}, has {refusal.cards_found}"
     return text + f" ({held})" * bool(refusal.nodes)
+
+
+def describe_server(pod: Pod, server: Server, *, is_held: bool) -> tuple[Reason, str] | None:
+    """Why the pod cannot have this one."""
+    wish = pod.shape.server
+    assert wish is not None
+    if not wish.considers(server):
+        return Reason.SERVER_MISSING, f"this server {server.problem or 'lacks the label that it asks for'}"
+    for asker, ask in zip(pod.remote_askers, wish.asks, strict=True):
+        if (found := wish.cards_for(ask, server)) < ask.count:
+            needs = plural(ask.count, "card") + f" of {ask.memory_mib} MiB" * bool(ask.memory_mib)
+            return Reason.SERVER_SIZE, f"{asker} needs {needs}; this server has {found} that would do"
+    return (Reason.SERVER_BUSY, "this server would do, and is held") if is_held else None

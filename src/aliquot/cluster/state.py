@@ -20,6 +20,7 @@ T = TypeVar("T")
 class ClusterState:
     def __init__(self, engine: Engine, *, as_if_installed: bool = False) -> None:
         self.engine = engine
+        self.as_if_installed = as_if_installed
         self.devices = Devices(engine, as_if_installed=as_if_installed)
         self.volumes = Volumes(engine)
         self.stored_usage: dict[str, Amounts] = {}  # as the Queues' status has it

@@ -56,6 +56,11 @@ class Backlog:
     def is_due(self, job: str) -> bool:
         return job in self._entries and self._entries[job].need not in self._parked
 
+    def in_turn(self, queue: str | None) -> list[str]:
+        """The keys of the queue's jobs, first to last."""
+        entries = (entry for entry in self._entries.values() if entry.queue == queue)
+        return [entry.job for entry in sorted(entries, key=lambda entry: (not entry.first, entry.turn))]
+
     def enter(self, entry: Entry) -> None:
         self.withdraw(entry.job)
         self._entries[entry.job] = entry

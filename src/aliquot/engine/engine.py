@@ -7,6 +7,7 @@ from msgspec import structs
 from aliquot.engine.candidates import STEPS_PER_NODE
 from aliquot.engine.clearing import put_back
 from aliquot.engine.cycle import Cycle
+from aliquot.engine.inquiry import Inquiry
 from aliquot.engine.latecomers import cards_for_bound
 from aliquot.engine.mix import Mix
 from aliquot.engine.stock import Holding
@@ -35,6 +36,7 @@ class Engine:
         self._mix = Mix()
         self._stuck: set[str] = set()
         self.options = options
+        self.inquiry = Inquiry(world, cycle)
         self.ledger = world.ledger
         self.stock = world.stock
         self.pods: Mapping[str, Pod] = world.pods

@@ -93,6 +93,11 @@ class Account:
                 if (at := positions.get(use.card)) is not None:
                     yield holding.key, at, claimed_load(self.cards[at], max(use.cost, 1))
 
+    def payer_of(self, claim: str) -> str | None:
+        """The UID of the one of its pods that a claim is charged to."""
+        payer = self._stock.holdings[claim].payer
+        return payer.uid if payer else None
+
     def cards_of(self, pod: Pod) -> set[int]:
         """The positions of the cards that it has part of, in either way."""
         return {*self.loads.get(pod.uid, ()), *(at for _, at, _ in self.claim_loads(pod))}

@@ -5,7 +5,7 @@ figures are those of the node that came closest.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from msgspec import structs
@@ -25,11 +25,15 @@ _RESOURCE_REASONS = {CPU: Reason.CPU, MEMORY: Reason.MEMORY, PODS: Reason.POD_CO
 _LEAST = np.iinfo(np.int64).min
 
 
-def shortfall(columns: Columns, placer: Placer, shape: Shape, company: Rules) -> Refusal | None:
-    """None if the shape fits somewhere."""
+def shortfall(
+    columns: Columns, placer: Placer, shape: Shape, company: Rules, among: Ints | None = None
+) -> Refusal | None:
+    """None if the shape fits somewhere. With `among`, only those rows are looked at."""
     if not len(columns.rows()):
         return Refusal(Reason.NO_NODES)
     sieve = _Sieve(columns, placer, shape, company)
+    if among is not None:
+        sieve.left &= np.isin(columns.rows(), among)
     earlier: Counter[Reason] = Counter()
     for passes, refusal in sieve.rules():
         struck = int((sieve.left & ~passes).sum())
@@ -39,6 +43,19 @@ def shortfall(columns: Columns, placer: Placer, shape: Shape, company: Rules) ->
         earlier[refusal.reason] += struck
         sieve.left &= passes
     return None
+
+
+def struck_out(columns: Columns, placer: Placer, shape: Shape, company: Rules) -> Iterator[tuple[Reason, Ints]]:
+    """The rows that each rule is the first to refuse."""
+    if not len(columns.rows()):
+        return
+    sieve = _Sieve(columns, placer, shape, company)
+    for passes, refusal in sieve.rules():
+        if (struck := sieve.left & ~passes).any():
+            yield refusal.reason, columns.rows()[struck]
+        sieve.left &= passes
+        if not sieve.left.any():
+            return
 
 
 class _Sieve:

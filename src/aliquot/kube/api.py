@@ -34,6 +34,10 @@ class Api:
         self._credentials = credentials
         self._session = session
 
+    @property
+    def server(self) -> str:
+        return self._credentials.server
+
     async def get(self, path: str, params: Params | None = None, *, seconds: float = 60) -> bytes:
         return await self.request("GET", path, params=params, seconds=seconds)
 

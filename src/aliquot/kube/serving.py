@@ -60,13 +60,21 @@ def serving(
 
 @asynccontextmanager
 async def serving_app(
-    app: web.Application, listen: tuple[str, int] | None, port: int, tls: ssl.SSLContext | None = None
+    app: web.Application,
+    listen: tuple[str, int] | None,
+    port: int,
+    tls: ssl.SSLContext | None = None,
+    *,
+    private: bool = False,
 ) -> AsyncIterator[str]:
-    """Yields the URL. With no `listen` it takes `port`, or any if that is taken, on loopback unless in a pod."""
+    """Yields the URL. With no `listen` it takes `port`, or any if that is taken.
+
+    That is on loopback, unless it is in a pod and not `private`.
+    """
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:
-        host, port = listen or ("" if in_cluster() else "127.0.0.1", port)
+        host, port = listen or ("" if in_cluster() and not private else "127.0.0.1", port)
         try:
             await web.TCPSite(runner, host or None, port, ssl_context=tls).start()
         except OSError as error:

@@ -2,12 +2,14 @@
 
 import unicodedata
 from collections.abc import Iterable, Iterator
+from datetime import datetime
 from typing import NamedTuple
 
 from aliquot.manifests import kinds, mistakes, objects, owners
 from aliquot.manifests.documents import Document, Warn
 from aliquot.manifests.kinds import Kind, Ref
 from aliquot.manifests.lenient import convert
+from aliquot.manifests.snapshot import read_header
 from aliquot.model.errors import InputError
 
 DEFAULT_NAMESPACE = "default"
@@ -28,11 +30,20 @@ class Inputs:
     def __init__(self, warn: Warn) -> None:
         self.warn = warn
         self.found: dict[Kind, dict[Ref, Found]] = {kind: {} for kind in kinds.ALL}
+        self.taken_at: datetime | None = None  # of the last snapshot among them
+
+    def copy(self) -> "Inputs":
+        """The same objects on shelves of their own, to be loaded again without repeating any warning."""
+        other = Inputs(lambda _: None)
+        other.found = {kind: dict(shelf) for kind, shelf in self.found.items()}
+        return other
 
     def add(self, documents: Iterable[Document]) -> None:
         for document in documents:
             if kind := kinds.find(document.api_version, document.kind):
                 self._keep(kind, document)
+            elif taken_at := read_header(document):
+                self.taken_at = taken_at
             elif (meant := _SPELLINGS.get(_plain(document.kind), document.kind)) != document.kind:
                 self.warn(f"{document.place}: skipped an object of kind {document.kind!r}; it is spelt {meant}")
             if document.kind in _NOT_EXPANDED and not document.body.get("status"):  # a manifest, not a dump

@@ -8,9 +8,9 @@ from aliquot.manifests.nvidia import GPU
 from aliquot.manifests.values import Malformed, decimal, natural_number
 from aliquot.model.cards import APP, WHOLE_PORTION, Ask, Hold, Share
 
-_FRACTION = "gpu-fraction"
-_MEMORY = "gpu-memory"
-_DEVICES = "gpu-fraction-num-devices"
+FRACTION = "gpu-fraction"
+MEMORY = "gpu-memory"
+DEVICES = "gpu-fraction-num-devices"
 _CONTAINER = "gpu-fraction-container-name"
 
 _GROUP = "runai-gpu-group"
@@ -19,7 +19,7 @@ _RESERVED_CARD = "run.ai/reserve_for_gpu_index"
 
 
 def is_asked(annotations: Mapping[str, str]) -> bool:
-    return any(key in annotations for key in (_FRACTION, _MEMORY, _DEVICES))
+    return any(key in annotations for key in (FRACTION, MEMORY, DEVICES))
 
 
 def is_group_label(key: str) -> bool:
@@ -28,20 +28,20 @@ def is_group_label(key: str) -> bool:
 
 def read_ask(annotations: Mapping[str, str], containers: Sequence[Container]) -> tuple[str, Ask] | None:
     """The container that gets the fraction, and its ask."""
-    written = [key for key in (_FRACTION, _MEMORY) if key in annotations]
+    written = [key for key in (FRACTION, MEMORY) if key in annotations]
     if not written:
-        if _DEVICES in annotations:
-            raise Malformed(f"{_DEVICES} needs {_FRACTION} or {_MEMORY}")
+        if DEVICES in annotations:
+            raise Malformed(f"{DEVICES} needs {FRACTION} or {MEMORY}")
         return None
     if len(written) > 1:
-        raise Malformed(f"{_FRACTION} and {_MEMORY} cannot be used together")
+        raise Malformed(f"{FRACTION} and {MEMORY} cannot be used together")
     if any(container.wants(GPU) for container in containers):
         raise Malformed(f"{written[0]} and {GPU} cannot be used together")
-    if _FRACTION in annotations:
-        share = Share(portion=_portion(annotations[_FRACTION]))
+    if FRACTION in annotations:
+        share = Share(portion=_portion(annotations[FRACTION]))
     else:
-        share = Share(memory_mib=natural_number(_MEMORY, annotations[_MEMORY], least=1))
-    count = natural_number(_DEVICES, annotations.get(_DEVICES, "1"), least=1)
+        share = Share(memory_mib=natural_number(MEMORY, annotations[MEMORY], least=1))
+    count = natural_number(DEVICES, annotations.get(DEVICES, "1"), least=1)
     name = annotations.get(_CONTAINER)
     container = next((c for c in containers if (c.name == name if name else c.span == APP)), None)
     if container is None:
@@ -52,8 +52,16 @@ def read_ask(annotations: Mapping[str, str], containers: Sequence[Container]) ->
 def _portion(text: str) -> int:
     fraction = decimal(text)
     if fraction is None or not 0 < fraction < 1:
-        raise Malformed.value(_FRACTION, text, "a number above 0 and below 1")
+        raise Malformed.value(FRACTION, text, "a number above 0 and below 1")
     return min(max(round(fraction * WHOLE_PORTION), 1), WHOLE_PORTION - 1)
+
+
+def is_fraction(annotations: Mapping[str, str]) -> bool:
+    return FRACTION in annotations or MEMORY in annotations
+
+
+def is_reservation(meta: objects.Meta) -> bool:
+    return meta.namespace in _RESERVATION_NAMESPACES or _RESERVED_CARD in meta.annotations
 
 
 def grouped_holds(meta: objects.Meta, asks: dict[str, Ask]) -> list[Hold]:
@@ -62,12 +70,12 @@ def grouped_holds(meta: objects.Meta, asks: dict[str, Ask]) -> list[Hold]:
     if not groups or not asks:
         return []
     container, ask = next(iter(asks.items()))
-    if meta.namespace in _RESERVATION_NAMESPACES or _RESERVED_CARD in meta.annotations:
+    if is_reservation(meta):
         # It asks for the whole card on behalf of the sharers, who are counted themselves.
         card = meta.annotations.get(_RESERVED_CARD, "").rpartition("=")[2]
         if card.isascii() and card.isdigit() and len(card) < 4:
             return [Hold(container, Share(), index=int(card), group=groups[0])]
         return [Hold(container, Share(), uuid=card or None, group=groups[0])]
-    if _FRACTION not in meta.annotations and _MEMORY not in meta.annotations:
+    if not is_fraction(meta.annotations):
         return []
     return [Hold(container, ask.share, ask.span, group=group) for group in groups]

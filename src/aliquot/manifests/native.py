@@ -19,6 +19,8 @@ REFUSED = "aliquot.io/refused"
 ENFORCEMENT = "aliquot.io/enforcement"  # a namespace's label
 REPORT_ONLY = "report-only"
 SLOT = "aliquot.io/slot"
+SANDBOX_AGENT_PORT = "aliquot.io/sandbox-agent-port"  # a node's label
+AGENT_PORT = 9394
 SCHEDULER_NAME = "aliquot"
 DEFAULT_SCHEDULER = "default-scheduler"
 # Their GPU pods are made with a node, or must start without the webhook. The chart has the same default.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from decimal import Decimal
 from fractions import Fraction
 from importlib.resources import files
 from typing import Any
@@ -16,7 +17,7 @@ from aliquot.manifests.values import Malformed, amount, decimal, duration, natur
 from aliquot.model.cards import MILLION
 from aliquot.model.filters import selects
 from aliquot.model.pods import Pod, State
-from aliquot.model.queues import Allowance, Amounts, Budget, NamespaceQuota, Queue, QueueFigures
+from aliquot.model.queues import Allowance, Amounts, Budget, NamespaceQuota, Queue, QueueFigures, Resource
 
 _NAMES = ("gpu", "cpu", "memory")
 _OUR_UNITS = (MILLION, 1000, 1)  # cards, CPUs and bytes, in the model's units
@@ -130,6 +131,18 @@ def write_status(figures: QueueFigures, usage: Amounts | None) -> dict[str, obje
             name: n / MILLION for name, n in zip(_NAMES, usage, strict=True)
         }
     return status | {"problem": figures.problem or None}
+
+
+def write_bound(queue: team_objects.Queue | team_objects.KaiQueue, term: str, what: Resource | str, to: int) -> None:
+    """Set the `quota` or `limit` of a resource or a model, from the model's units."""
+    if isinstance(queue, team_objects.KaiQueue):
+        assert isinstance(what, Resource) and queue.spec.resources is not None
+        allowance, unit = queue.spec.resources.setdefault(_NAMES[what], team_objects.Allowance()), _KAI_UNITS[what]
+    elif isinstance(what, Resource):
+        allowance, unit = getattr(queue.spec, _NAMES[what]), _OUR_UNITS[what]
+    else:
+        allowance, unit = queue.spec.models[what], MILLION
+    setattr(allowance, term, f"{Decimal(to) / unit:f}")
 
 
 def in_units(amount: int, unit: int) -> float:

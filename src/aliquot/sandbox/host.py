@@ -11,7 +11,7 @@ from typing import Self
 from aliquot.agent.checkpoint import RESOURCES
 from aliquot.kube import watch
 from aliquot.kube.api import Api, ApiError
-from aliquot.manifests import mig
+from aliquot.manifests import mig, native
 from aliquot.model.cards import Site
 from aliquot.sandbox.children import LOOPBACK, Child, free_ports
 from aliquot.sandbox.device_manager import DeviceManager
@@ -77,8 +77,10 @@ class Host:
             while await self._devices_changed.wait():
                 self._devices_changed.clear()
                 room = {"capacity": self.devices.capacity(), "allocatable": self.devices.allocatable()}
+                where = {"labels": {native.SANDBOX_AGENT_PORT: self.address.rpartition(":")[2]}}
                 try:
-                    await api.request("PATCH", f"{watch.NODES.path}/{self.name}/status", {"status": room})
+                    patch = {"metadata": where, "status": room}
+                    await api.request("PATCH", f"{watch.NODES.path}/{self.name}/status", patch)
                 except ApiError as error:
                     if error.status != 404:  # else the node has been deleted
                         log.warning("stand-in kubelet: %s", error)

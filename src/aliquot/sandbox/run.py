@@ -38,6 +38,7 @@ class Ready(NamedTuple):
     kubeconfig: Path
     kubectl: Path
     metrics: list[str]
+    dashboard: str
 
 
 def run_sandbox(folder: Path | None, announce: Callable[[Ready], None]) -> None:
@@ -53,19 +54,26 @@ def run_sandbox(folder: Path | None, announce: Callable[[Ready], None]) -> None:
         webhook = Webhook(folder)
         stack.callback(webhook.child.stop)
         asyncio.run(_furnish(target, webhook))
-        address = f"{LOOPBACK}:{free_ports(1)[0]}"
-        flags = [f"--kubeconfig={plane.kubeconfig}", f"--listen={address}", *TAKEOVER_FLAGS]
+        address, dashboard = (f"{LOOPBACK}:{port}" for port in free_ports(2))
+        flags = [
+            f"--kubeconfig={plane.kubeconfig}",
+            f"--listen={address}",
+            f"--dashboard-address={dashboard}",
+            *TAKEOVER_FLAGS,
+        ]
         servers = {address: Child("scheduler", [sys.executable, "-m", "aliquot", "scheduler", *flags], folder)}
         stack.callback(servers[address].stop)
         for host in hosts:
             servers[host.address] = host.start_agent(plane.kubeconfig)
             stack.callback(servers[host.address].stop)
         stack.callback(_ignore_stop_signals)  # a second Ctrl-C must not cut the clean-up short
-        ready = Ready(folder / "kubeconfig", programs / "kubectl", [f"http://{each}/metrics" for each in servers])
+        metrics = [f"http://{each}/metrics" for each in servers]
+        ready = Ready(folder / "kubeconfig", programs / "kubectl", metrics, f"http://{dashboard}/")
 
         def publish() -> None:
             write_private(ready.kubeconfig, plane.kubeconfig.read_bytes())
-            write_private(folder / "sandbox.json", json.dumps({"dashboard": None, "metrics": ready.metrics}).encode())
+            description = {"dashboard": ready.dashboard, "metrics": ready.metrics}
+            write_private(folder / "sandbox.json", json.dumps(description).encode())
             announce(ready)
 
         asyncio.run(_serve(target, hosts, servers, [*plane.children, webhook.child, servers[address]], publish))

@@ -100,7 +100,7 @@ class Evictor:
         evicted.add(eviction.pod.uid)
         message = describe_eviction(eviction)
         log.info("evicted", extra={"pod": eviction.pod.key, "action": eviction.action.value, "reason": message})
-        self._metrics.evictions.labels(eviction.action.value).inc()
+        self._metrics.evicted(eviction.pod.key, eviction.action.value, message)
         self._reporter.warn(_ref(eviction.pod), eviction.action.value.title().replace("-", ""), message)
 
     async def _take_back(self, uids: Iterable[str]) -> None:

@@ -1,15 +1,28 @@
 """The Prometheus series that describe the scheduler's own work."""
 
+import time
+from collections import deque
+from typing import NamedTuple
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from aliquot.model.decisions import Action
 
 BIND_OUTCOMES = ("bound", "refused", "conflict", "unknown")
 AGENT_REFUSED = "agent-refused"  # a reason to evict that is not the engine's
+_RECENT_EVICTIONS = 200
+
+
+class Evicted(NamedTuple):
+    time: float
+    pod: str
+    reason: str
+    message: str
 
 
 class Metrics:
     def __init__(self) -> None:
+        self.recent_evictions: deque[Evicted] = deque(maxlen=_RECENT_EVICTIONS)  # for the dashboard
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self.leader = Gauge("aliquot_scheduler_leader", "1 while this process schedules.", registry=registry)
@@ -36,3 +49,7 @@ class Metrics:
             self.evictions.labels(reason)
         for outcome in BIND_OUTCOMES:
             self.binds.labels(outcome)
+
+    def evicted(self, pod: str, reason: str, message: str) -> None:
+        self.evictions.labels(reason).inc()
+        self.recent_evictions.append(Evicted(time.time(), pod, reason, message))

@@ -47,5 +47,5 @@ class Recall:
             log.warning("eviction stopped", extra={"pod": key, "error": str(error)})
         else:
             log.info("evicted", extra={"pod": key, "action": AGENT_REFUSED, "reason": message})
-            self._metrics.evictions.labels(AGENT_REFUSED).inc()
+            self._metrics.evicted(key, AGENT_REFUSED, message)
             self._reporter.warn(pod, "AgentRefused", f"Evicted, since the node will not start it. {message}")

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 
 from aiohttp import web
@@ -11,9 +12,12 @@ from aliquot.kube.api import Api, connect
 from aliquot.kube.serving import metrics_page, on_stop_signal, serving, wait
 from aliquot.scheduler.books import Books
 from aliquot.scheduler.campaign import Campaign
+from aliquot.scheduler.dashboard.feed import Feed
+from aliquot.scheduler.dashboard.server import serving_dashboard
 from aliquot.scheduler.metrics import Metrics
 from aliquot.scheduler.settings import Settings
 from aliquot.scheduler.term import Term
+from aliquot.scheduler.tracker import Tracker
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +39,19 @@ class Service:
             for collection in (watch.NODES, watch.PODS):  # a wrong address or role fails now, and loudly
                 await api.get(collection.path, {"limit": "1"}, seconds=_FIRST_CONTACT_SECONDS)
             routes = {"/healthz": self._health, "/readyz": self._ready, "/metrics": self._scrape}
-            async with serving(routes, self._settings.listen, PORT) as address:
-                log.info("started", extra={"address": address, "identity": self._campaign.identity})
+            async with serving(routes, self._settings.listen, PORT) as address, self._dashboard(api) as dashboard:
+                addresses = {"address": address, "dashboard": dashboard}
+                log.info("started", extra={**addresses, "identity": self._campaign.identity})
                 await self._stand_for_election(api, stop)
         log.info("stopped")
+
+    def _dashboard(self, api: Api) -> AbstractAsyncContextManager[str | None]:
+        def leading() -> Tracker | None:
+            return self._term.tracker if self._term is not None and self._term.deciding else None
+
+        if not self._settings.dashboard:
+            return nullcontext()
+        return serving_dashboard(Feed(api, self._settings, self._metrics, leading), self._settings.dashboard_listen)
 
     async def _stand_for_election(self, api: Api, stop: asyncio.Event) -> None:
         campaign = asyncio.create_task(self._campaign.run())

@@ -18,3 +18,5 @@ class Settings:
     exempt_namespaces: frozenset[str]  # where a GPU pod that is bound with no grant is given one
     hami_metrics: bool
     wait_seconds: int = 600  # for a pod's volumes or devices to become ready
+    dashboard: bool = False
+    dashboard_listen: tuple[str, int] | None = None  # None: its usual port on loopback, or any if that is taken

@@ -54,6 +54,10 @@ class Term:
         self._granter = Granter(api, self._tracker, self.reporter, settings.exempt_namespaces, self._may_write)
         self._evictor = Evictor(api, self._tracker, self.reporter, metrics, self._may_write)
 
+    @property
+    def tracker(self) -> Tracker:
+        return self._tracker
+
     async def run(self, stop: asyncio.Event) -> bool:
         """Until the tenure ends or `stop` is set. True if no write, ours or a forerunner's, can still land."""
         try:

@@ -1,0 +1,52 @@
+"""How commands get their objects, from files or the cluster, and their clock."""
+
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from aliquot.cli.common import note
+from aliquot.model.errors import InputError
+
+if TYPE_CHECKING:
+    from aliquot.manifests.documents import Document
+    from aliquot.manifests.inputs import Inputs
+
+PathsArgument = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="PATH...", help="YAML or JSON files, folders of them, or - for standard input."),
+]
+LiveOption = Annotated[bool, typer.Option("--live", help="Add the current cluster's objects.")]
+NowOption = Annotated[str | None, typer.Option(metavar="TIME", help="The clock, such as 2026-06-01T12:00:00Z.")]
+AS_IF_INSTALLED = "as if Aliquot's webhook ran, and its agent on every GPU node that no DRA driver serves"
+
+
+def warn(text: str) -> None:
+    note(f"warning: {text}")
+
+
+def cluster_documents(kubeconfig: str | None, context: str | None) -> "list[Document]":
+    import asyncio
+
+    from aliquot.cluster.live import read_cluster
+    from aliquot.kube.credentials import Target
+
+    return asyncio.run(read_cluster(Target(kubeconfig, context), warn))
+
+
+def read_inputs(
+    paths: list[str] | None, now: str | None, kubeconfig: str | None, context: str | None, *, live: bool
+) -> "tuple[Inputs, datetime]":
+    """The objects and the clock. Unless it is set, a snapshot is read at the time when it was taken."""
+    from aliquot.manifests.documents import read_documents
+    from aliquot.manifests.inputs import Inputs
+
+    try:
+        clock = None if now is None else datetime.fromisoformat(now)
+    except ValueError:
+        raise InputError(f"--now must be a time such as 2026-06-01T12:00:00Z, not {now!r}") from None
+    inputs = Inputs(warn)
+    if live:
+        inputs.add(cluster_documents(kubeconfig, context))
+    inputs.add(read_documents(paths or [], warn))
+    return inputs, clock or (None if live else inputs.taken_at) or datetime.now(UTC)

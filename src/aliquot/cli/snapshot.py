@@ -1,0 +1,48 @@
+"""aliquot snapshot"""
+
+import sys
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from aliquot.cli.common import ContextOption, KubeconfigOption, note
+from aliquot.cli.reading import cluster_documents
+from aliquot.model.errors import InputError
+
+
+def snapshot(
+    file: Annotated[str, typer.Argument(metavar="[FILE]", help="Where to write it. Default: standard output.")] = "-",
+    kubeconfig: KubeconfigOption = None,
+    context: ContextOption = None,
+) -> None:
+    """Save the cluster's objects for plan, without secrets, environment values or commands."""
+    from aliquot.cluster.units import plural
+    from aliquot.manifests.snapshot import write_snapshot
+
+    documents = cluster_documents(kubeconfig, context)
+    parts = write_snapshot(documents, datetime.now(UTC))
+    if file == "-":
+        sys.stdout.buffer.writelines(parts)
+    else:
+        _save(Path(file), parts)
+    note(f"Saved {plural(len(documents), 'object')}. Names, labels and node addresses are in it as they are.")
+
+
+def _save(path: Path, parts: Iterable[bytes]) -> None:
+    """An earlier snapshot stays whole if this one cannot be written."""
+    try:
+        if path.exists() and not path.is_file():  # such as a pipe
+            path.write_bytes(b"".join(parts))
+            return
+        target = path.resolve()
+        partial = target.with_name(f".{target.name}.partial")
+        try:
+            partial.write_bytes(b"".join(parts))
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None

@@ -1,0 +1,34 @@
+"""Tables and bars for a terminal, which read in a pipe too."""
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from aliquot.cli.common import printable
+
+UNICODE = (sys.stdout.encoding or "").lower().startswith("utf")
+
+
+def print_lines(lines: Iterable[Text]) -> None:
+    console = Console(soft_wrap=True, highlight=False)
+    text = Text("\n").join(lines)
+    text.rstrip()
+    if console.is_terminal:
+        console.print(text)
+    else:
+        print(text.plain)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[Text]:
+    """The last column is not padded or cut, so a long reason stays whole."""
+    cells = [list(map(printable, row)) for row in [header, *rows]]
+    widths = [max(len(row[column]) for row in cells) for column in range(len(header) - 1)]
+    for number, (*padded, last) in enumerate(cells):
+        yield Text("  ".join([*map(str.ljust, padded, widths), last]).rstrip(), "" if number else "bold")
+    yield Text()
+
+
+def amount(cards: float | None) -> str:
+    return "none" if cards is None else f"{cards:g}"

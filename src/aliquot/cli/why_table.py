@@ -1,0 +1,76 @@
+"""The answer of `why`, for people."""
+
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from aliquot.cli.common import printable
+from aliquot.cli.tables import amount, print_lines, table
+from aliquot.cluster.units import plural
+from aliquot.cluster.why import Answer, NodeGroup, Standing
+from aliquot.manifests.native import SCHEDULER_NAME
+
+_MOST_NAMES = 6
+
+
+def print_answer(answer: Answer) -> None:
+    print_lines(_lines(answer))
+
+
+def _lines(answer: Answer) -> Iterator[Text]:
+    verdict = f"waits: {answer.reason}: {answer.message}" if answer.reason else answer.message
+    yield Text(printable(f"{answer.pod} {verdict}"), "bold")
+    if answer.condition and (answer.scheduler != SCHEDULER_NAME or answer.state == "fits"):
+        yield Text(printable(f"Its scheduler, {answer.scheduler}, last said: {answer.condition}"))
+    if answer.queue and (answer.queue.name or answer.queue.position):
+        yield Text(printable(_standing(answer.queue)))
+    yield Text()
+    if answer.nodes:
+        yield from table(("REASON", "NODE", "WHY"), [row for group in answer.nodes for row in _rows(group)])
+    if answer.holders:
+        rows = [
+            (h.pod, h.node or "", h.queue or "-", f"{h.priority}{'' if h.preemptible else ', firm'}", h.state, h.holds)
+            for h in answer.holders
+        ]
+        if more := answer.holders_total - len(rows):
+            rows.append((f"and {more} more", "", "", "", "", ""))
+        yield from table(("HELD BY", "NODE", "QUEUE", "PRIORITY", "STATE", "HOLDS"), rows)
+    if answer.changes:
+        yield Text.assemble(("WHAT WOULD LET IT RUN", "bold"), ("  any one, smallest first; each was planned", "dim"))
+    elif answer.state == "waiting" and not answer.node:
+        yield Text("None of the changes that were tried would let it run.")
+    for number, change in enumerate(answer.changes, 1):
+        evicts = f", evicting {_names(change.evicts)}" if change.evicts else ""
+        yield Text(
+            printable(f"{number}. {change.message[0].upper()}{change.message[1:]}: runs on {change.node}{evicts}")
+        )
+
+
+def _standing(queue: Standing) -> str:
+    where = f"in the queue {queue.name}" if queue.name else "outside any queue"
+    text = f"It is {where}, with priority {queue.priority}"
+    if queue.position:
+        text += f": number {queue.position} of {plural(queue.waiting, 'waiting job')}"
+    if queue.ahead:
+        text += f", behind {_names(queue.ahead, (queue.position or 1) - 1)}"
+    if queue.gpu:
+        held, quota, share, limit = (amount(queue.gpu[key]) for key in ("allocated", "quota", "fair_share", "limit"))
+        text += f". The queue's cards: {held} held, quota {quota}, fair share {share}, limit {limit}"
+    return f"{text}."
+
+
+def _rows(group: NodeGroup) -> Iterator[tuple[str, str, str]]:
+    shown = {each.node for each in group.closest}
+    rows = [(each.node, each.message) for each in group.closest]
+    rest = [name for name in group.nodes if name not in shown]
+    if group.reason is None:
+        rows = [(plural(len(rest), "node"), f"there is room for this pod alone on {_names(rest)}")]
+    elif rest:
+        rows.append((f"and {len(rest)} more", _names(rest)))
+    for at, row in enumerate(rows):
+        yield "" if at else group.reason or "none", *row
+
+
+def _names(names: list[str], total: int = 0) -> str:
+    more = (total or len(names)) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + f" and {more} more" * (more > 0)

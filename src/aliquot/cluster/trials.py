@@ -1,0 +1,102 @@
+"""Tries changes for one waiting pod: quickly, in the engine's what-if; or in full, by planning the changed objects."""
+
+import copy
+from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from msgspec import structs
+
+from aliquot.cluster.state import ClusterState
+from aliquot.engine.engine import Engine
+from aliquot.manifests import kinds, objects
+from aliquot.manifests.edits import Edit
+from aliquot.manifests.inputs import Found, Inputs
+from aliquot.manifests.kinds import Ref
+from aliquot.manifests.membership import Hints
+from aliquot.manifests.nodes import read_node
+from aliquot.manifests.pods import read_pod
+from aliquot.manifests.values import Malformed, seconds
+from aliquot.model.pods import Pod, State, natural
+
+_STEPS = 400_000  # for all the quick tries together
+_STEPS_PER_TRY = 100
+_STEPS_PER_EDITED_OBJECT = 10
+_GRACE = timedelta(seconds=30)
+
+
+class Outcome(NamedTuple):
+    node: str | None
+    evicted: list[str]  # for its job
+
+
+def ref_of(pod: Pod) -> Ref:
+    return Ref(kinds.POD, pod.namespace, pod.name)
+
+
+class Trials:
+    def __init__(
+        self, inputs: Inputs, state: ClusterState, uid: str, now: datetime, load: Callable[[Inputs], Engine]
+    ) -> None:
+        """`state` has been loaded from `inputs`, and has decided."""
+        self._inputs = inputs
+        self._state = state
+        self._uid = uid
+        self._now = now
+        self._load = load
+        self._steps = _STEPS
+
+    def fits(self, edits: Sequence[Edit] = (), ended: Sequence[Pod] = ()) -> bool:
+        """In the room that the plan leaves. False once the steps are spent."""
+        self._steps -= _STEPS_PER_TRY + len(ended) + _STEPS_PER_EDITED_OBJECT * sum(len(edit.refs) for edit in edits)
+        if self._steps < 0:
+            return False
+        edited = self._edited(edits)
+        try:
+            changed = self._feed(edited.items()) + [structs.replace(pod, state=State.LEAVING) for pod in ended]
+            return self._state.engine.inquiry.would_fit(self._uid, changed)
+        except Malformed:
+            return False
+        finally:
+            self._feed((ref, self._inputs.found[ref.kind][ref]) for ref in edited)
+
+    def plan(self, edits: Sequence[Edit], ended: Iterable[Pod]) -> Outcome:
+        """What the scheduler would do with the pod, with every other waiting pod in the running too."""
+        inputs = self._inputs.copy()
+        for ref, found in self._edited(edits).items():
+            inputs.found[ref.kind][ref] = found
+        pods = inputs.found[kinds.POD]
+        for ref in map(ref_of, ended):
+            meta = structs.replace(pods[ref].object.metadata, deletion_timestamp=self._now + _GRACE)
+            pods[ref] = pods[ref]._replace(object=structs.replace(pods[ref].object, metadata=meta))
+        engine = self._load(inputs)
+        clearances = engine.decide(seconds(self._now)).clearances
+        pod = engine.pods[self._uid]
+        evicted = (each.pod.key for c in clearances if c.job == pod.job_key for each in c.evictions)
+        return Outcome(pod.node, sorted(evicted, key=natural))
+
+    def _edited(self, edits: Sequence[Edit]) -> dict[Ref, Found]:
+        edited: dict[Ref, Found] = {}
+        for edit in edits:
+            for ref in edit.refs:
+                if ref not in edited:
+                    found = self._inputs.found[ref.kind][ref]
+                    edited[ref] = found._replace(object=copy.deepcopy(found.object))
+                edit.apply(edited[ref].object)
+        return edited
+
+    def _feed(self, objects_by_ref: Iterable[tuple[Ref, Found]]) -> list[Pod]:
+        """Gives the engine all but the pods, and returns those that may have changed."""
+        state, sources = self._state, []
+        for ref, (item, _, problem) in objects_by_ref:
+            if isinstance(item, objects.Pod):
+                sources.append((item, [problem] if problem else []))
+            elif isinstance(item, objects.Node):
+                state.devices.set_node(read_node(item, []))
+            else:
+                state.set_object(ref.kind, item, problem)
+        pods = [pod for pod, _ in state.catch_up() if pod.uid in state.engine.pods]
+        for source, problems in sources:
+            pod = read_pod(source, problems, as_if_installed=state.as_if_installed)
+            pods.append(state.assign(pod, Hints.of(source, ours=True))[0])
+        return pods

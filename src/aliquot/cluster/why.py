@@ -1,0 +1,235 @@
+"""Why one pod waits, and what would let it run. The records are the JSON that `why` prints."""
+
+import difflib
+from collections.abc import Iterator
+from datetime import datetime
+
+from msgspec import Struct, structs
+
+from aliquot.cluster.holders import Holders
+from aliquot.cluster.loading import load
+from aliquot.cluster.plan import gpu_figures
+from aliquot.cluster.proposals import priorities, proposals
+from aliquot.cluster.remedies import Remedy, find_remedies
+from aliquot.cluster.server_shortfalls import describe_server
+from aliquot.cluster.shortfalls import describe_shortfall
+from aliquot.cluster.state import ClusterState
+from aliquot.cluster.trials import Outcome, Trials, ref_of
+from aliquot.cluster.units import plural
+from aliquot.cluster.wording import describe, describe_given
+from aliquot.engine.engine import Engine
+from aliquot.engine.inquiry import Verdict
+from aliquot.manifests import kinds, lupine, native, objects
+from aliquot.manifests.inputs import Inputs
+from aliquot.manifests.kinds import Ref
+from aliquot.manifests.values import seconds
+from aliquot.model.errors import InputError
+from aliquot.model.pods import Placement, Pod, State
+from aliquot.model.policy import Options
+from aliquot.model.refusals import Reason, Refusal
+
+MOST_NAMED = 20
+_CLOSEST_NODES = 5
+_MEASURED = (Reason.GPU_MEMORY, Reason.GPU_CORES, Reason.CPU, Reason.MEMORY, Reason.POD_COUNT, Reason.RESOURCE)
+
+
+class Standing(Struct):
+    name: str | None
+    priority: int
+    position: int | None  # among the jobs that wait, from 1; None for a pod that cannot be tried
+    waiting: int
+    ahead: list[str]
+    gpu: dict[str, float | None] | None
+
+
+class NodeFigures(Struct):
+    node: str
+    message: str
+    wanted: int | None = None
+    available: int | None = None
+
+
+class NodeGroup(Struct):
+    reason: str | None  # None for the nodes that have room for this pod on its own
+    nodes: list[str]
+    closest: list[NodeFigures]
+
+
+class Holder(Struct):
+    pod: str
+    node: str | None
+    holds: str
+    queue: str | None
+    priority: int
+    preemptible: bool
+    state: str
+
+
+class Step(Struct):
+    action: str
+    message: str
+    objects: list[str]
+
+
+class Change(Struct):
+    message: str
+    steps: list[Step]
+    node: str
+    evicts: list[str]
+
+
+class Answer(Struct):
+    pod: str
+    state: str
+    message: str
+    scheduler: str
+    node: str | None = None
+    reason: str | None = None
+    condition: str | None = None  # what its scheduler last wrote on it
+    queue: Standing | None = None
+    nodes: list[NodeGroup] = []
+    holders: list[Holder] = []
+    holders_total: int = 0
+    changes: list[Change] = []
+
+
+def keep_only_ours(inputs: Inputs, ref: Ref) -> bool:
+    """If the pod is Aliquot's own, leave out the unbound pods that the live scheduler does not see."""
+
+    def is_seen(source: objects.Object) -> bool:
+        assert isinstance(source, objects.Pod)
+        return bool(source.spec.node_name) or source.spec.scheduler_name == native.SCHEDULER_NAME
+
+    if (found := inputs.get(ref)) is None or not is_seen(found.object):
+        return False
+    inputs.found[kinds.POD] = {ref: found for ref, found in inputs.of(kinds.POD) if is_seen(found.object)}
+    return True
+
+
+def explain(
+    inputs: Inputs, ref: Ref, now: datetime, options: Options, *, fair_over_time: bool = False, as_it_is: bool = False
+) -> Answer:
+    def loaded(objects: Inputs) -> ClusterState:
+        return load(Engine(options), objects, now, fair_over_time=fair_over_time, as_it_is=as_it_is)
+
+    found = inputs.get(ref)
+    refused = found and native.read_refused(found.object.metadata.annotations, found.object.metadata.uid)
+    state = loaded(inputs)
+    engine, source, uid = state.engine, _source(inputs, ref), f"{ref.namespace}/{ref.name}"
+    said = (c.message for c in source.status.conditions if c.type == "PodScheduled" and c.status == "False")
+    answer = Answer(uid, "waiting", "", source.spec.scheduler_name or "default-scheduler")
+    if source.status.phase in ("Succeeded", "Failed"):
+        return structs.replace(answer, state="finished", message=f"has {source.status.phase.lower()}")
+    if node := source.spec.node_name:
+        holds = Holders(engine, engine.pods[uid], Refusal(Reason.NO_NODES), ()).held_by(engine.pods[uid])
+        text = f"is bound to {node}" + f", where it has {holds}" * bool(holds)
+        text += f"; the node will not start it: {refused.reason}: {refused.message}" if refused else ""
+        return structs.replace(answer, state="bound", message=text, node=node)
+    answer.condition = next(said, None) or None
+    clearances = engine.decide(seconds(now)).clearances
+    pod = engine.pods[uid]
+    answer.queue = _standing(engine, pod)
+    if pod.node:
+        evicted = [each.pod for clearance in clearances if clearance.job == pod.job_key for each in clearance.evictions]
+        return _with_a_place(answer, inputs, engine, pod, evicted)
+    why = next(engine.refusals([uid]))
+    answer.reason, answer.message = why.refusal.reason.value, describe(why.subject_for(pod), why.refusal)
+    is_readable = pod.blocked is None or pod.blocked.reason in (Reason.GATED, Reason.NO_SLOT)
+    verdicts = engine.inquiry.verdicts(uid, _CLOSEST_NODES) if is_readable else []
+    answer.nodes = [*_server_groups(engine, pod), *_node_groups(engine, pod, verdicts)] if is_readable else []
+    holders = Holders(engine, pod, why.refusal, verdicts)
+    _name_holders(answer, inputs, holders.named())
+    waiting = (engine.pods[other] for other in engine.waiting)
+    remedies = find_remedies(
+        Trials(inputs, state, uid, now, lambda changed: loaded(changed).engine),
+        list(proposals(inputs, engine, pod, why.refusal, verdicts)),
+        list(priorities(inputs, engine, pod)) if why.refusal.reason.is_about_capacity else [],
+        holders.pools() if pod.blocked is None else [],
+        [other for other in waiting if other.node is None and other.job_key != pod.job_key],
+    )
+    answer.changes = [_change(*each) for each in remedies]
+    return answer
+
+
+def _source(inputs: Inputs, ref: Ref) -> objects.Pod:
+    if (found := inputs.get(ref)) and isinstance(found.object, objects.Pod):
+        return found.object
+    key, others = f"{ref.namespace}/{ref.name}", {f"{o.namespace}/{o.name}": o.name for o, _ in inputs.of(kinds.POD)}
+    like = [other for other, name in others.items() if name.startswith(ref.name)][:3]
+    like = like or difflib.get_close_matches(key, others, cutoff=0.85)
+    raise InputError(f"there is no pod {key}, or it has failed" + f"; did you mean {' or '.join(like)}?" * bool(like))
+
+
+def _with_a_place(answer: Answer, inputs: Inputs, engine: Engine, pod: Pod, evicted: list[Pod]) -> Answer:
+    answer.node = pod.node
+    answer.state, answer.message = "fits", "; ".join([f"fits on {pod.node}", *describe_given(Placement.of(pod))])
+    if pod.state is State.NOMINATED:
+        holders = Holders(engine, pod, Refusal(Reason.WAITING_FOR_ROOM), ())
+        named = {other.uid: (other, text) for other, text in holders.named()}
+        named |= {other.uid: (engine.pods[other.uid], holders.held_by(other)) for other in evicted}
+        _name_holders(answer, inputs, list(named.values()))
+        answer.state, answer.reason = "waiting", Reason.WAITING_FOR_ROOM.value
+        answer.message = describe(pod, next(engine.refusals([pod.uid])).refusal)
+        if evicted:
+            answer.message = f"has a place on {pod.node}, by evicting {_listed([other.key for other in evicted])}"
+    return answer
+
+
+def _standing(engine: Engine, pod: Pod) -> Standing:
+    line = engine.inquiry.line(pod.uid)
+    at = next((at for at, first in enumerate(line) if first.job_key == pod.job_key), None)
+    ahead = [first.key if first.job.root.is_loose else first.job.name for first in line[: min(at or 0, MOST_NAMED)]]
+    figures = next((gpu_figures(each) for each in engine.queue_figures() if each.queue.name == pod.job.queue), None)
+    return Standing(pod.job.queue, pod.priority, None if at is None else at + 1, len(line), ahead, figures)
+
+
+def _node_groups(engine: Engine, pod: Pod, verdicts: list[Verdict]) -> Iterator[NodeGroup]:
+    refused = {name for verdict in verdicts for name in verdict.nodes}
+    if roomy := [a.node.name for a in engine.ledger.accounts() if a.node and a.node.name not in refused]:
+        yield NodeGroup(None, roomy, [])
+    local = engine.inquiry.on_its_node(pod.uid)
+    allocated = ", ".join(key.partition("/")[2] for key in pod.resource_claims if key not in local.claims)
+    for reason, nodes, closest in verdicts:
+        figures = []
+        for refusal in closest:
+            refusal = structs.replace(refusal, subject=allocated) if reason is Reason.CLAIM_NODE else refusal
+            numbers = (refusal.wanted, refusal.available) if reason in _MEASURED else (None, None)
+            figures.append(NodeFigures(refusal.node or "", describe_shortfall(local, refusal), *numbers))
+        yield NodeGroup(reason.value, nodes, figures)
+
+
+def _server_groups(engine: Engine, pod: Pod) -> list[NodeGroup]:
+    groups: dict[Reason, NodeGroup] = {}
+    held = {name for (_, name), _ in engine.stock.holders(lupine.DRIVER)} | engine.stock.servers_in_local_use
+    for server in sorted(engine.stock.inventory.servers(), key=lambda server: server.name) if pod.shape.server else ():
+        if fault := describe_server(pod, server, is_held=server.name in held):
+            group = groups.setdefault(fault[0], NodeGroup(fault[0].value, [], []))
+            group.nodes.append(server.name)
+            if len(group.closest) < _CLOSEST_NODES:
+                group.closest.append(NodeFigures(server.name, fault[1]))
+    return [groups[reason] for reason in reversed(Reason) if reason in groups]
+
+
+def _name_holders(answer: Answer, inputs: Inputs, named: list[tuple[Pod, str]]) -> None:
+    answer.holders_total = len(named)
+    for pod, holds in named[:MOST_NAMED]:
+        is_bound = bool(_source(inputs, ref_of(pod)).spec.node_name)
+        state = "leaving" if pod.state is State.LEAVING else "running" if is_bound else "placed-first"
+        answer.holders.append(Holder(pod.key, pod.node, holds, pod.job.queue, pod.priority, pod.job.preemptible, state))
+
+
+def _change(remedy: Remedy, outcome: Outcome) -> Change:
+    steps = [
+        Step(edit.action, edit.text, [f"{r.kind.name}/{r.namespace}/{r.name}".replace("//", "/") for r in edit.refs])
+        for edit in remedy.edits
+    ]
+    if ended := [pod.key for pod in remedy.ended]:
+        text = f"stop {_listed(ended)}, or wait for {'them' if ended[1:] else 'it'} to end"
+        steps.append(Step("end", text, [f"Pod/{key}" for key in ended]))
+    if remedy.in_turn:
+        steps.append(Step("wait", "wait its turn, since other waiting pods would take the room first", []))
+    return Change("; and ".join(step.message for step in steps), steps, outcome.node or "", outcome.evicted)
+
+
+def _listed(keys: list[str]) -> str:
+    return ", ".join(keys[:5]) + f" and {plural(len(keys) - 5, 'other pod')}" * (len(keys) > 5)

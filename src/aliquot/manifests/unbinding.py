@@ -1,0 +1,55 @@
+"""Turns running pods back into what their authors wrote, so that they can be placed afresh."""
+
+from collections.abc import Collection
+
+from msgspec import structs
+
+from aliquot.manifests import claim_objects, hami_records, kai_fractions, kinds, lupine, native, objects
+from aliquot.manifests.dra.claims import is_extended
+from aliquot.manifests.inputs import Inputs
+
+_RECORDS = (native.GRANTS, native.NOMINATION, hami_records.ALLOCATED, lupine.ALLOCATED, lupine.ENDPOINT)
+
+
+def unbind(inputs: Inputs, keys: Collection[str]) -> Inputs:
+    """A copy of inputs that have been loaded once, with these pods unbound and the claims of only these cleared."""
+    fresh = inputs.copy()
+    pods, claims = fresh.found[kinds.POD], fresh.found[kinds.CLAIM]
+    staying: set[tuple[str, str]] = set()
+    moving: set[tuple[str, str]] = set()
+    for ref, found in inputs.of(kinds.POD):
+        pod = found.object
+        assert isinstance(pod, objects.Pod)
+        if kai_fractions.is_reservation(pod.metadata):
+            del pods[ref]
+        elif f"{ref.namespace}/{ref.name}" in keys:
+            pods[ref] = found._replace(object=_as_written(pod))
+            moving |= _claims_of(pod)
+        elif pod.spec.node_name and pod.status.phase not in ("Succeeded", "Failed"):
+            staying |= _claims_of(pod)
+    moving -= staying
+    for ref, found in inputs.of(kinds.CLAIM):
+        assert isinstance(found.object, claim_objects.ResourceClaim)
+        if (ref.namespace, ref.name) in moving and is_extended(found.object.metadata):
+            del claims[ref]
+        elif (ref.namespace, ref.name) in moving:
+            claims[ref] = found._replace(object=structs.replace(found.object, status=claim_objects.ClaimStatus()))
+    return fresh
+
+
+def _as_written(pod: objects.Pod) -> objects.Pod:
+    notes = {key: text for key, text in pod.metadata.annotations.items() if key not in _RECORDS}
+    return objects.Pod(
+        structs.replace(pod.metadata, annotations=notes),
+        structs.replace(pod.spec, node_name=""),
+        objects.PodStatus(resource_claim_statuses=pod.status.resource_claim_statuses),
+    )
+
+
+def _claims_of(pod: objects.Pod) -> set[tuple[str, str]]:
+    entries = (
+        *pod.spec.resource_claims,
+        *pod.status.resource_claim_statuses,
+        pod.status.extended_resource_claim_status,
+    )
+    return {(pod.metadata.namespace, entry.resource_claim_name) for entry in entries if entry}
