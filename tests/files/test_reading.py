@@ -266,5 +266,6 @@ def test_limits_on_size_and_objects(tmp_path, monkeypatch):
         sparse.truncate(text.MAX_FILE_BYTES + 1)
     assert "huge.yaml: larger than the limit of 16 GiB" in run("plan", tmp_path / "huge.yaml").stderr
     (tmp_path / "huge.yaml").unlink()
-    monkeypatch.setattr(documents, "MAX_OBJECTS", 3)
-    assert "more than the limit of 3 objects" in run("plan", "-", input=LIST).stderr
+    monkeypatch.setattr(stream, "MAX_OBJECTS", 3)
+    for many in (YAML, LIST, json.dumps(OBJECTS)):
+        assert "more than the limit of 3 objects" in run("plan", "-", input=many).stderr

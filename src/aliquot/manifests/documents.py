@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 from aliquot.manifests import mistakes
 from aliquot.manifests.printouts import without_chatter
-from aliquot.manifests.stream import Parsed, Stream
+from aliquot.manifests.stream import Parsed, Stream, check_count
 from aliquot.manifests.text import STDIN, Unreadable, label, line_at, read_utf8
 from aliquot.model.errors import InputError
 
-MAX_OBJECTS = 2_000_000
 _MAX_LIST_NESTING = 8
 _SUFFIXES = (".yaml", ".yml", ".json")
 
@@ -32,15 +31,11 @@ class Document(NamedTuple):
 
 def read_documents(paths: Sequence[str], warn: Warn) -> Iterator[Document]:
     """Every object, in order. A List stands for its items."""
-    count = 0
     for file in (file for path in paths for file in _files(path)):
         kindless = []
         if Path(file).stem.lower() == "kustomization":
             warn(f"{file}: a kustomization is not applied; pipe in `kubectl kustomize` for that")
         for document in documents_in(label(file), read_utf8(file), warn):
-            count += 1
-            if count > MAX_OBJECTS:
-                raise InputError(f"{document.place}: more than the limit of {MAX_OBJECTS} objects")
             if document.kind:
                 yield document
             elif document.body:
@@ -56,14 +51,16 @@ def documents_in(source: str, data: bytearray, warn: Warn) -> Iterator[Document]
         if printout := mistakes.printout(bytes(data[:1000])):
             raise Unreadable(1, printout)
         data = without_chatter(data)
-        parsed, joined = None, False
+        parsed, joined, count = None, False, 0
         for parsed in Stream(data):
             if parsed.joined and not joined:
                 joined = True
                 warn(f"{source}: line {parsed.line}: no `---` before this object; kubectl would miss the one before")
             if parsed.ends_yaml and isinstance(parsed.value, dict):
                 _check_ending(source, data, parsed.value, warn)
-            yield from _objects(source, parsed, ("", ""), 0)
+            for document in _objects(source, parsed, ("", ""), 0):
+                check_count(count := count + 1, document.line)
+                yield document
         if parsed is None:
             warn(f"{source}: is empty")
     except Unreadable as error:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 import msgspec
@@ -14,6 +14,7 @@ from aliquot.manifests.yaml_parser import TOO_DEEP, Parser
 
 # A shorter document is parsed whole, which is right for any layout. A longer one is cut by its indentation.
 WHOLE_BYTES = 1 << 20
+MAX_OBJECTS = 2_000_000
 
 _LANDMARK = rb"(?:(---|\.\.\.)(?=\s|\Z)|(apiVersion|kind|metadata|items):(?=\s))"
 _FIRST_LANDMARK, _NEXT_LANDMARK = re.compile(_LANDMARK), re.compile(rb"\n" + _LANDMARK)
@@ -33,6 +34,11 @@ class Parsed(NamedTuple):
     items: Iterable["Parsed"] | None = None  # of a list, where they have lines of their own; `value` is then the rest
     joined: bool = False  # no `---` parts it from the one before
     ends_yaml: bool = False  # it is YAML, and the file ends with it
+
+
+def check_count(objects: int, line: int) -> None:
+    if objects > MAX_OBJECTS:
+        raise Unreadable(line, f"more than the limit of {MAX_OBJECTS} objects")
 
 
 class Stream:
@@ -90,7 +96,8 @@ class Stream:
         after = _AFTER_ITEMS.search(self._data, key.end(), end)
         stop = after.start() + 1 if after else end
         dashes = re.compile(rb"\n%b-\s" % key[1]).finditer(self._data, key.end() - 1, stop)
-        starts = [dash.start() + 1 for dash in dashes]
+        starts = [dash.start() + 1 for dash in islice(dashes, MAX_OBJECTS + 1)]
+        check_count(len(starts), line)
         if end - start > WHOLE_BYTES:
             head, tail = self._parse(start, key.end()), self._parse(stop, end)
             if not isinstance(head, dict) or not isinstance(tail, dict | None):
@@ -146,9 +153,10 @@ class Stream:
                     value = {key: _JSON.decode(field) for key, field in fields.items()}
             if items is None:
                 return Parsed(line, _JSON.decode(raw))
-            parts = self._located(msgspec.json.decode(items, type=list[msgspec.Raw]), at + 1)
+            parts = msgspec.json.decode(items, type=list[msgspec.Raw])
         except RecursionError:
             raise Unreadable(line, TOO_DEEP) from None
         except msgspec.MsgspecError as error:
             raise Unreadable(line, f"in the JSON that begins here: {error}") from None
-        return Parsed(line, value, map(self._json, parts))
+        check_count(len(parts), line)
+        return Parsed(line, value, map(self._json, self._located(parts, at + 1)))

@@ -120,10 +120,12 @@ def _distance(one: str, other: str) -> int:
     return min(_edits(_plain(one), _plain(other)), _edits(_short(one), _short(other)))
 
 
+@lru_cache(maxsize=256)
 def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name)
 
 
+@lru_cache(maxsize=256)
 def _short(name: str) -> str:
     name = _plain(name)
     for long, short in _SHORT_FORMS:
@@ -133,7 +135,7 @@ def _short(name: str) -> str:
 
 def _edits(one: str, other: str) -> int:
     """About how many characters must change. Letters that are only out of order count as one."""
-    if abs(len(one) - len(other)) > 2:
+    if abs(len(one) - len(other)) > 2 or len(set(one) - set(other)) > 2:
         return _LONGEST
     if one != other and sorted(one) == sorted(other):
         return 1
