@@ -26,6 +26,7 @@ bench: shim
 	$(BIN)/python bench/files.py
 	$(BIN)/python bench/rules.py
 	$(BIN)/python bench/agent.py
+	$(BIN)/python bench/diagnose.py
 	$(BIN)/python bench/packing.py
 	$(BIN)/python bench/shim.py
 

@@ -17,6 +17,7 @@ from aliquot.diagnose.telemetry import Telemetry, sort_history
 from aliquot.diagnose.times import DECISIVE_SECONDS
 from aliquot.model.errors import InputError
 
+_MOST_LINES = 20
 _LOG_ENDINGS = (".previous.log", "-previous.log", ".log")
 
 
@@ -43,8 +44,8 @@ class Case:
 
     @property
     def end(self) -> float:
-        """Of the run. Where only the user's window is known, the container's series end with it."""
-        window = (None if self.incident.is_dated else self.telemetry.seen) or self.incident.window
+        """Of the run. Where the pod is gone, its series ended with it."""
+        window = (None if self.incident.pod else self.telemetry.seen) or self.incident.window
         return window.end if window else 0
 
     @property
@@ -60,7 +61,8 @@ class Case:
         """Where the end is not known, any time at which the container was seen may be."""
         if self.incident.is_dated:
             return self.is_decisive(time, self.end)
-        return not self.telemetry.seen or self.telemetry.seen.holds(time, DECISIVE_SECONDS / 4)
+        span = self.incident.window if self.incident.pod else self.telemetry.seen
+        return span is not None and span.holds(time, DECISIVE_SECONDS / 4)
 
 
 def find_incident(evidence: Evidence, question: Question, notebook: Notebook) -> tuple[Incident, list[Series]]:
@@ -135,4 +137,5 @@ def _no_pod(evidence: Evidence, question: Question) -> str:
         f"{evidence.folder}: no pod {question.namespace}/{question.pod}{found}. Add the output of "
         "`kubectl get pod -o json`, or give --since and --until for a pod that is gone"
     )
-    return "\n".join([message, *evidence.unreadable])
+    others = [f"{evidence.name_of(path)}: not recognised" for path in evidence.texts if not _container_of(path)]
+    return "\n".join([message, *evidence.unreadable, *others][:_MOST_LINES])

@@ -78,10 +78,9 @@ class _Planner:
     def card(self) -> Iterator[Step]:
         case, incident, settles = self._case, self._incident, (Hypothesis.CARD, Hypothesis.FAULT)
         for at, card in enumerate(case.telemetry.cards):
-            if not card.readings or not card.of(Figure.LAST_XID):
-                why = f"The memory, busy time and Xids of {card.gpu.uuid}, from {incident.window}"
-                for command in self._query(_DCGM, [promql.equals("UUID", card.gpu.card)], f"card-{at}.json"):
-                    yield Step(command, settles[bool(card.readings) :], why)
+            why = f"Every sample of the memory, busy time and Xids of {card.gpu.uuid}"
+            for command in self._query(_DCGM, [promql.equals("UUID", card.gpu.card)], f"card-{at}.json"):
+                yield Step(command, settles, why)
         if not case.telemetry.cards:
             for prefix in ("", "exported_"):
                 matchers = [prefix + matcher for matcher in self._pod]

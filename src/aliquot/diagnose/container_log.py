@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -16,9 +16,10 @@ from aliquot.diagnose.signatures import SIGNATURES, Kind, Signature, figures, re
 
 _LINE_CHARS = 6000
 _LOOK_BACK_LINES = 200
-_MOST_UUIDS = 64
+_MOST_UUID_LINES = 200  # a log that names its card on every line is not read line by line
 _FLUSH_SECONDS = 2
 _RETRY_SECONDS = 10
+_ONE_FAILURE_SECONDS = 60
 _ARENA = "ONNX Runtime's arena"
 
 # What is wanted once: after it is found, the search stops looking for it.
@@ -75,11 +76,12 @@ class _Scan:
         self._discounted: dict[tuple[str, str], Hit] = {}
         self._counts: Counter[tuple[str, str]] = Counter()
         self._time: float | None = None
+        self._uuid_lines = 0
         self._compile()
 
     def _compile(self) -> None:
         cues = {re2.escape(row.cue) for row in SIGNATURES} | {_MARKS[m] for m in _MARKS.keys() - self._marks.keys()}
-        pattern = f"(?i:{'|'.join(sorted(cues))})|{_UUID}"
+        pattern = f"(?i:{'|'.join(sorted(cues))})" + f"|{_UUID}" * (self._uuid_lines < _MOST_UUID_LINES)
         options = re2.Options()
         options.encoding = re2.Options.Encoding.LATIN1
         self._cues = re2.compile(pattern.encode(), options)
@@ -132,12 +134,16 @@ class _Scan:
             if re.search(_MARKS[mark], text, re.IGNORECASE):
                 self._marks[mark] = None if self._time is None else Moment(self._time, text)
                 self._compile()
-        if len(self._log.uuids) < _MOST_UUIDS:
-            self._log.uuids.update(re.findall(_UUID, text))
+        if self._uuid_lines < _MOST_UUID_LINES and (uuids := re.findall(_UUID, text)):
+            self._log.uuids.update(uuids)
+            self._uuid_lines += 1
+            if self._uuid_lines == _MOST_UUID_LINES:
+                self._compile()
 
     def _take(self, hit: Hit) -> None:
         if hit.kind is Kind.RETRY:
-            self._survive(f"it was not fatal: {hit.signature.meaning}", _RETRY_SECONDS)
+            why = f"it was not fatal: {hit.signature.meaning}"
+            self._survive(why, lambda earlier: _age(earlier, hit.time) <= _RETRY_SECONDS)
         if hit.kind is Kind.OVERRUN:
             self._log.overrun = hit
         if hit.kind in (Kind.RETRY, Kind.HARMLESS, Kind.OVERRUN):
@@ -145,15 +151,18 @@ class _Scan:
             return
         if hit.kind is Kind.DEVICE and not hit.figures and any("pin memory" in o.text for o in self._open.values()):
             hit = hit._replace(kind=Kind.PINNED)
+        if hit.kind in _ALLOCATION:
+            why = "it was not fatal: the program allocated again long after it"
+            self._survive(why, lambda earlier: _age(earlier, hit.time) > _ONE_FAILURE_SECONDS)
         self._open.pop((hit.signature, hit.kind), None)
         self._open[hit.signature, hit.kind] = hit
         self._aftermath = context.Aftermath(hit.text, hit.time)
         if context.says_it_recovers(hit.text):
             self._survive("it was not fatal: the program says that it carries on")
 
-    def _survive(self, why: str, within: float | None = None) -> None:
+    def _survive(self, why: str, applies: Callable[[Hit], bool] = lambda _: True) -> None:
         for key, hit in list(self._open.items()):
-            if within is None or hit.time is None or self._time is None or self._time - hit.time <= within:
+            if applies(hit):
                 del self._open[key]
                 self._discount(hit, why)
                 if hit.kind in _ALLOCATION:
@@ -163,16 +172,28 @@ class _Scan:
         self._discounted[hit.signature.cue, why] = hit
         self._counts[hit.signature.cue, why] += 1
 
+    def _may_have_ended(self, hit: Hit) -> bool:
+        incident = self._incident
+        if incident.exit_code is None:
+            return not incident.was_oom_killed
+        return (
+            incident.failed_by_itself
+            and _age(hit, incident.window.end if incident.window else None) <= _ONE_FAILURE_SECONDS
+        )
+
     def _finish(self) -> Log:
         log, notebook, name = self._log, self._notebook, self._path.name
         if self._incident.succeeded:
             self._survive("it was not fatal: the container exited with 0")
         hits = list(self._open.values())
         for at, hit in enumerate(hits):
+            is_followed = any(later.kind in _ALLOCATION for later in hits[at + 1 :])
             if hit.signature.source == _ARENA and "cuda" not in self._marks:
                 self._discount(hit, "the CPU's arena prints it too, and the log shows no use of CUDA")
-            elif hit.kind is Kind.CHECKED and not any(later.kind in _ALLOCATION for later in hits[at:]):
+            elif hit.kind is Kind.CHECKED and not is_followed:
                 self._discount(hit, hit.signature.meaning)
+            elif hit.kind is Kind.REFUSED and not is_followed and not self._may_have_ended(hit):
+                self._discount(hit, "no failure follows it, and a framework can free its cache and ask again")
             else:
                 log.final.append(hit)
         for (cue, why), hit in self._discounted.items():
@@ -189,6 +210,10 @@ class _Scan:
         elif self._time is None:
             notebook.notes.append(f"{name} has no timestamps. It is taken as this run's, and its errors as at its end.")
         return log
+
+
+def _age(hit: Hit, time: float | None) -> float:
+    return 0 if hit.time is None or time is None else time - hit.time
 
 
 def _time_before(block: bytes, at: int) -> float | None:

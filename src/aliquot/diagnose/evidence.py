@@ -19,6 +19,7 @@ from aliquot.model.errors import InputError
 
 MAX_FILES = 10_000
 MAX_DATA_BYTES = 256 << 20  # of any file but a log
+_MISNAMED_BYTES = 4 << 20  # a larger .log is taken for a log, whatever it holds
 RECEIPT = "aliquot-diagnose"
 VERSION = 1
 
@@ -81,7 +82,7 @@ class Evidence:
 
     def _add_data(self, path: Path, is_log: bool) -> bool:
         try:
-            if path.stat().st_size > MAX_DATA_BYTES:
+            if path.stat().st_size > (_MISNAMED_BYTES if is_log else MAX_DATA_BYTES):
                 raise InputError(f"{path}: larger than the limit of {MAX_DATA_BYTES >> 20} MiB")
             values = _json_values(read_text(str(path)))
             if [value for value in values if self._add_value(self.name_of(path), value)]:

@@ -16,18 +16,19 @@ def from_history(
     question: Question, window: Window, history: Sequence[Series], logs: Sequence[str], notebook: Notebook
 ) -> Incident:
     """`logs` are the names of the containers whose logs are at hand."""
+    reported = Window(window.start, window.end + DECISIVE_SECONDS)  # an ending is scraped after it
     own = [
         (workload.container, series)
         for series in history
         if (workload := series.workload) and workload[:2] == (question.namespace, question.pod)
-        if series.within(window)
+        if series.within(reported if series.figure in (Figure.REASON, Figure.EXIT_CODE) else window)
     ]
     uids = {series.label("uid", "pod_uid") for _, series in own} - {""}
     if len(uids) > 1:
         raise InputError(f"{len(uids)} pods were named {question.pod} from {window}; narrow --since and --until")
-    endings = {name: series for name, series in own if series.figure is Figure.REASON and _has_begun(series, window)}
+    endings = {name: series for name, series in own if series.figure is Figure.REASON and _has_begun(series, reported)}
     endings = {name: series for name, series in endings.items() if series.label("reason") != "Completed"}
-    with_gpu = {name for name, series in own if series.uuid} - {""}
+    with_gpu = {name for name, series in own if series.uuid or "gpu" in series.label("resource")} - {""}
     names = {name for name, _ in own} - {"", "POD"} or set(logs)
     container = question.container or min(names, key=lambda n: (n not in endings, n not in with_gpu, n), default="")
     mine = [series for name, series in own if name == container]
@@ -47,7 +48,7 @@ def from_history(
     notebook.notes.append("The pod's object is not at hand, so its run is known only from history in the window.")
     if container not in endings:
         return incident
-    codes = [series.within(window)[-1].value for series in mine if series.figure is Figure.EXIT_CODE]
+    codes = [series.within(reported)[-1].value for series in mine if series.figure is Figure.EXIT_CODE]
     return replace(incident, reason=endings[container].label("reason"), exit_code=int(codes[0]) if codes else None)
 
 

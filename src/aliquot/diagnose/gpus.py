@@ -11,6 +11,7 @@ from aliquot.diagnose.incident import Incident
 from aliquot.diagnose.series import Series
 from aliquot.diagnose.times import DECISIVE_SECONDS
 from aliquot.manifests import claim_objects, hami_records, native
+from aliquot.manifests.hami_asks import REMOTE_GPU
 from aliquot.manifests.nvidia import GPU
 from aliquot.model.cards import Card, Mode
 
@@ -137,6 +138,8 @@ def _from_log(incident: Incident, history: Sequence[Series], log: Log) -> list[s
 
 def _only_card(incident: Incident, history: Sequence[Series]) -> list[str]:
     if incident.container not in incident.gpu_containers or not has_one_card(incident):
+        return []
+    if REMOTE_GPU in incident.spec.resources.limits | incident.spec.resources.requests:
         return []
     if uuid := incident.node_cards[0].uuid:
         return [uuid]

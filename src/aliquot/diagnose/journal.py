@@ -14,11 +14,13 @@ class Journal:
 
     def __init__(self, folder: Path, question: Question) -> None:
         self.reads: list[str] = []
+        self._made: set[Path] = set()
         self.evidence = Evidence(folder)
         self.receipt = self.evidence.receipt = Receipt(RECEIPT, VERSION, question, time.time())
 
     def path(self, name: str) -> Path:
-        return self.evidence.folder / name.replace("/", "_")
+        self._made.add(path := self.evidence.folder / name.replace("/", "_"))
+        return path
 
     def record(self, request: str, outcome: str = "ok") -> None:
         self.reads.append(f"{request}: {outcome}")
@@ -30,6 +32,10 @@ class Journal:
     def keep(self, name: str, content: object) -> None:
         self.path(name).write_text(json.dumps(content), encoding="utf-8")
         self.evidence.add(self.path(name))
+
+    def discard(self) -> None:
+        for path in self._made:
+            path.unlink(missing_ok=True)
 
     def close(self) -> None:
         self.path(f"{RECEIPT}.json").write_bytes(msgspec.json.encode(self.receipt))

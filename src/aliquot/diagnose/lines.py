@@ -10,6 +10,7 @@ from aliquot.model.errors import InputError
 _BLOCK = 1 << 20
 _OVERLAP = 4096
 _COLOUR = re.compile(rb"\x1b\[[0-9;?]{0,40}[A-Za-z]")
+_OLD_LINE_END = re.compile(rb"\r(?=\d{4}-\d\d-\d\dT)")
 # As `kubectl logs --prefix --timestamps` and the runtime's own files begin a line.
 STAMP = re.compile(
     rb"(?:\[pod/(?P<source>[^\] ]{1,400})\] )?"
@@ -29,13 +30,20 @@ def blocks(path: Path) -> Iterator[bytes]:
             stamp = STAMP.match(data)
             block, rest = data + b"\n", (stamp[0] if stamp else b"") + data[-_OVERLAP:]
         if block:
-            yield _COLOUR.sub(b"", block)
+            yield _plain(block)
     if rest:
-        yield _COLOUR.sub(b"", rest) + b"\n"
+        yield _plain(rest) + b"\n"
 
 
 def head(path: Path) -> str:
-    return next(_chunks(path, 1 << 16), b"").decode(errors="replace")
+    return next(_chunks(path, 1 << 16), b"").decode(errors="replace").replace("\r", "\n")
+
+
+def _plain(block: bytes) -> bytes:
+    block = _COLOUR.sub(b"", block)
+    if not block.isascii():
+        block = block.replace("\N{NO-BREAK SPACE}".encode(), b" ")  # as a log that was copied from a web page has
+    return _OLD_LINE_END.sub(b"\n", block)
 
 
 def _chunks(path: Path, size: int = _BLOCK) -> Iterator[bytes]:

@@ -15,6 +15,7 @@ from aliquot.diagnose.journal import Journal
 from aliquot.diagnose.series import METRICS, NODE_FIGURES, UUID_LABELS, WORKLOAD_LABELS, is_reply, read_reply
 from aliquot.diagnose.times import Window
 
+_TIMED_OUT = "timed out"
 _OF_NODES = [name for name, (figure, _) in METRICS.items() if figure in NODE_FIGURES]
 _OF_PODS = [name for name in METRICS if name not in _OF_NODES]
 _OF_CARDS = [name for name in _OF_PODS if not name.startswith(("container_", "kube_"))]
@@ -35,6 +36,7 @@ class PrometheusReads:
 
     def __init__(self, server: Prometheus, session: aiohttp.ClientSession, journal: Journal, seconds: float) -> None:
         self._server, self._session, self._journal, self._seconds = server, session, journal, seconds
+        self._is_silent = False
 
     async def pod(self, namespace: str, name: str, window: Window) -> None:
         spellings = [[promql.equals(a, namespace), promql.equals(b, name)] for a, b, _ in WORKLOAD_LABELS]
@@ -52,6 +54,8 @@ class PrometheusReads:
         await self._ask("node", _OF_NODES, spellings, window)
 
     async def _ask(self, subject: str, metrics: list[str], spellings: list[list[str]], window: Window) -> None:
+        if self._is_silent:  # it has been waited for once
+            return
         journal, (length, time) = self._journal, promql.around(window)
         cluster = journal.receipt.question.selector
         queries = [promql.selector(metrics, matchers, cluster) + length for matchers in spellings]
@@ -67,6 +71,7 @@ class PrometheusReads:
                 journal.record(request, f"ok, {count} series")
             else:
                 journal.record(request, "empty")
+        self._is_silent = all(isinstance(reply, _Failed) and str(reply) == _TIMED_OUT for reply in replies)
         if all(isinstance(reply, dict) and not any(read_reply(reply)) for reply in replies):
             journal.receipt.problems.append(f"Prometheus' replies for the {subject.replace('-', ' ')} are all empty")
 
@@ -86,7 +91,7 @@ class PrometheusReads:
                     if len(body) > MAX_DATA_BYTES // 2:
                         raise _Failed(f"failed (the reply is above the limit of {MAX_DATA_BYTES >> 21} MiB)")
         except TimeoutError:
-            raise _Failed("timed out") from None
+            raise _Failed(_TIMED_OUT) from None
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise _Failed(f"failed ({error})") from None
         try:

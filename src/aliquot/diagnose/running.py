@@ -38,7 +38,10 @@ def from_cluster(sources: "Sources", question: Question, reach: Reach, save: Pat
             if any(folder.iterdir()):
                 raise InputError(f"{folder}: is not empty, and its files would count as evidence; give a new folder")
             journal = Journal(folder, question)
-            asyncio.run(collect(sources, journal))
+            with ExitStack() as undo:
+                undo.callback(journal.discard)  # so that the same command can be tried again
+                asyncio.run(collect(sources, journal))
+                undo.pop_all()
             journal.close()
         except OSError as error:
             raise InputError(f"{error.filename or folder}: {error.strerror or error}") from None

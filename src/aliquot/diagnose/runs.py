@@ -127,7 +127,12 @@ def _given_to(hold: Hold, container: str) -> Hold:
 def _wants_gpu(container: wire.Container) -> bool:
     resources = container.resources
     amounts = read_amounts(resources.requests | resources.limits, "", [])
-    return bool(resources.claims) or any(count and "gpu" in name.lower() for name, count in amounts.items())
+    is_shown_some = container.variable("NVIDIA_VISIBLE_DEVICES") not in ("", "none", "void")
+    return (
+        is_shown_some
+        or bool(resources.claims)
+        or any(count and "gpu" in name.lower() for name, count in amounts.items())
+    )
 
 
 def _runs(pod: wire.Pod) -> list[_Run]:
@@ -137,7 +142,9 @@ def _runs(pod: wire.Pod) -> list[_Run]:
             identity = now.container_id or status.container_id
             runs.append(_Run(status.name, now, identity, is_running=not status.state.terminated))
         if last := status.last_state.terminated:
-            runs.append(_Run(status.name, last, last.container_id, is_previous=True))
+            # While it waits to start again, the status still has the dead run's ID.
+            identity = last.container_id or ("" if now else status.container_id)
+            runs.append(_Run(status.name, last, identity, is_previous=True))
     return runs
 
 

@@ -161,7 +161,7 @@ def _weigh_use(case: Case, card: CardHistory | None) -> Finding:
     elif used is not None and (used + request > limit if request else limit - used < NEARLY_FULL * limit):
         evidence = f"{figures} {'is above' if request else 'leaves almost nothing of'} its slice of {size(limit)}."
         finding.support(evidence, f"{_REACHED}, {size(limit)}", failure.time)
-    elif is_shown and request > failure.figures.get("free", request) and card and has_room(case, card):
+    elif is_shown and request > failure.figures.get("free", request) and _others_filled_it(case, card):
         evidence = (
             f"The framework saw its slice of {size(limit)} as full, while the card was not: {quote(failure.text)}"
         )
@@ -173,6 +173,13 @@ def _weigh_use(case: Case, card: CardHistory | None) -> Finding:
     if is_shown:
         finding.remarks.append("Under a limiter, the framework's total capacity and free memory describe the slice.")
     return finding
+
+
+def _others_filled_it(case: Case, card: CardHistory | None) -> bool:
+    """The container's other processes, where the card had room and nothing measures the container as a whole."""
+    if not card or not has_room(case, card):
+        return False
+    return not any(case.is_decisive(sample.time) for sample in card.used_by.get(case.incident.workload, []))
 
 
 def _has_limiter(case: Case, card: CardHistory | None) -> bool:

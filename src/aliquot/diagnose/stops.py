@@ -78,10 +78,12 @@ def judge_kill(case: Case, stops: list[Stop]) -> Finding:
 def _fits(stop: Stop, incident: Incident) -> bool:
     """A stop is only announced. It counts where the run then ended."""
     window = incident.window
-    if incident.is_running or (incident.exit_code is None and stop.cause is Cause.OTHER and incident.is_dated):
+    if incident.is_running:
         return False
     if stop.time is None or not window:
         return True
+    if incident.exit_code is None and stop.cause is Cause.OTHER and incident.is_dated:
+        return False
     if not window.holds(stop.time, LATE_SECONDS):
         return False
     grace = incident.pod.spec.termination_grace_period_seconds if incident.pod else 0
