@@ -52,8 +52,8 @@ def test_a_folder_contacts_nothing_whatever_flags_come_with_it(monkeypatch):
     def forbidden(*_, **__):
         raise AssertionError("it reached out")
 
-    monkeypatch.setattr(socket, "socket", forbidden)
-    monkeypatch.setattr(subprocess, "Popen", forbidden)
+    monkeypatch.setattr(socket.socket, "__init__", forbidden)
+    monkeypatch.setattr(subprocess.Popen, "__init__", forbidden)
     flags = ["--prometheus=https://ann:hunter2@prometheus.example.com", "--aks=a/b/c", "--context=prod", "-ojson"]
     report = printed(EXAMPLE, *flags)
     assert json.loads(report)["reads"] == []
