@@ -43,9 +43,9 @@ class Assembly:
 
     def _grow(self, part: Part, allowed: Mask | None) -> bool:
         crew = self._crew
-        stands = crew.stands(part, crew.placed)
         if part.is_loose:
             return self._one_more(part, allowed)
+        stands = crew.stands(part, crew.placed)
         if not (stands or crew.stands(part, crew.at_hand())) or not any(crew.waiting(part)):
             return False
         gpu = None if self._makes_room else 0 if stands or part.parts else self._whole_cards(part) * MILLION

@@ -10,7 +10,7 @@ from collections.abc import Container, Hashable
 from itertools import count
 from typing import NamedTuple
 
-from aliquot.engine.quotas import Quotas, plus, within
+from aliquot.engine.quotas import Quotas
 from aliquot.model.queues import Amounts
 
 Turn = tuple[object, ...]
@@ -140,19 +140,22 @@ class Backlog:
     def _rank(self, name: str, head: Entry) -> Turn:
         """Where a queue stands among its siblings, with its next job added. Lower goes first."""
         quotas = self._quotas
-        version = (quotas.shares_version, quotas.tallies[name].version, head.demand)
+        tally = quotas.tallies[name]
+        version = (quotas.shares_version, tally.version, head.demand)
         known, rank = self._ranks.get(name, (None, ()))
-        if known != version:
-            queue, held, due = quotas.tree.queues[name], quotas.held(name), quotas.due(name)
-            after = plus(held, head.demand)
-            standing = (not within(after, due), not within(after, quotas.quota(name)), -queue.priority)
-            rank = (*standing, _dominant(after, due), _dominant(held, due), queue.created, name)
-            self._ranks[name] = version, rank
+        if known == version:
+            return rank
+        queue = quotas.tree.queues[name]
+        past_due = past_quota = False
+        then = now = 0.0  # the largest part of its due that it holds of any resource
+        for resource, due in enumerate(quotas.due(name)):
+            if after := (held := tally.held(resource)) + head.demand[resource]:
+                quota = queue.allowances[resource].quota
+                past_quota |= quota is not None and after > quota
+                if due is not None:
+                    past_due |= after > due
+                    then = max(then, after / due if due else math.inf)
+                    now = max(now, held and (held / due if due else math.inf))
+        rank = (past_due, past_quota, -queue.priority, then, now, queue.created, name)
+        self._ranks[name] = version, rank
         return rank
-
-
-def _dominant(amounts: Amounts, due: tuple[int | None, ...]) -> float:
-    pairs = zip(amounts, due, strict=True)
-    return max(
-        (amount / bound if bound else math.inf for amount, bound in pairs if amount and bound is not None), default=0
-    )

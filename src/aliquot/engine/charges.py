@@ -1,7 +1,9 @@
 """What a pod costs its queue and its namespace."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from operator import add, sub
 from typing import NamedTuple
 
 from aliquot.engine.fit import suits
@@ -19,13 +21,17 @@ MIB = 2 * FIRM
 CORES = MIB + 1
 FIGURES = CORES + 1
 
+Models = tuple[tuple[str, int], ...]
+_STATES = range(len(State))
+_RUNNING, _NOMINATED, _MOVED = State.RUNNING, State.NOMINATED, State.MOVED
+
 
 class Charge(NamedTuple):
     queue: str | None
     namespace: str
     state: State
     figures: tuple[int, ...]
-    models: tuple[tuple[str, int], ...]  # the GPU figure again, by model
+    models: Models  # the GPU figure again, by model
     returns: bool
 
 
@@ -39,25 +45,29 @@ def card_cost(card: Card | CardKind, load: Load) -> int:
 
 def charge_for(pod: Pod, cards: Sequence[Card], loads: Loads) -> Charge:
     """For what the pod holds."""
-    models = tuple((cards[at].model, card_cost(cards[at], load)) for at, load in loads.items())
-    mib = cores = 0
-    for load in loads.values():
+    models = []
+    gpu = mib = cores = 0
+    for at, load in loads.items():
+        models.append((cards[at].model, cost := card_cost(cards[at], load)))
+        gpu += cost
         mib += load.memory_mib
         cores += load.cores
-    return _charge(pod, models, mib, cores)
+    return _charge(pod, tuple(models), gpu, mib, cores)
 
 
-def price_on(pod: Pod, kind: CardKind | None, others: Iterable[CardKind] = ()) -> Charge:
+def price_on(pod: Pod, kind: CardKind | None, others: frozenset[CardKind] = frozenset()) -> Charge:
     """For what the pod asks, if all its cards were of one kind. With no kind, each card counts as whole.
 
     An ask for another MIG profile is priced on the smallest of `others` that has it.
     """
-    asks = pod.shape.asks
-    if not asks:
-        return _charge(pod, (("", 0),), 0, 0)
-    prices = [(ask, _price_of_one(ask.share, kind, others)) for ask in asks]
-    cost, mib, cores = (peak((ask.span, ask.count * price[at]) for ask, price in prices) for at in range(3))
-    return _charge(pod, ((kind.model if kind else "", cost),), mib, cores)
+    return _charge(pod, *_price(pod.shape, kind, others))
+
+
+@lru_cache(maxsize=4096)
+def _price(shape: Shape, kind: CardKind | None, others: frozenset[CardKind]) -> tuple[Models, int, int, int]:
+    prices = [(ask, _price_of_one(ask.share, kind, others)) for ask in shape.asks]
+    gpu, mib, cores = (peak((ask.span, ask.count * price[at]) for ask, price in prices) for at in range(3))
+    return ((kind.model if kind and prices else "", gpu),), gpu, mib, cores
 
 
 def _price_of_one(share: Share, kind: CardKind | None, others: Iterable[CardKind]) -> tuple[int, int, int]:
@@ -69,7 +79,8 @@ def _price_of_one(share: Share, kind: CardKind | None, others: Iterable[CardKind
     return card_cost(kind, load), load.memory_mib, load.cores
 
 
-def kinds_for(shape: Shape, kinds: Iterable[CardKind]) -> list[CardKind]:
+@lru_cache(maxsize=4096)
+def kinds_for(shape: Shape, kinds: frozenset[CardKind]) -> Sequence[CardKind]:
     """The kinds of card that could take the shape, smallest first."""
     shares = [ask.share for ask in shape.asks if not ask.share.profile] or [ask.share for ask in shape.asks[:1]]
     wish = shape.cards
@@ -82,11 +93,11 @@ def kinds_for(shape: Shape, kinds: Iterable[CardKind]) -> list[CardKind]:
     )
 
 
-def _charge(pod: Pod, models: tuple[tuple[str, int], ...], mib: int, cores: int) -> Charge:
-    resources = dict(pod.shape.resources)
-    amounts = (sum(cost for _, cost in models), resources.get(CPU, 0), resources.get(MEMORY, 0))
-    firm = (0, 0, 0) if pod.job.preemptible else amounts
-    return Charge(pod.job.queue, pod.namespace, pod.state, (*amounts, *firm, mib, cores), models, pod.returns)
+def _charge(pod: Pod, models: Models, gpu: int, mib: int, cores: int) -> Charge:
+    resources, job = dict(pod.shape.resources), pod.job
+    amounts = (gpu, resources.get(CPU, 0), resources.get(MEMORY, 0))
+    figures = amounts + ((0, 0, 0) if job.preemptible else amounts) + (mib, cores)
+    return Charge(job.queue, pod.namespace, pod.state, figures, models, pod.returns)
 
 
 def with_claims(charge: Charge, costs: Sequence[tuple[str, int]], *, firm: bool) -> Charge:
@@ -113,16 +124,14 @@ class Tally:
     __slots__ = ("figures", "models", "returning", "version")
 
     def __init__(self) -> None:
-        self.figures = [[0] * FIGURES for _ in State]
-        self.models: list[Counter[str]] = [Counter() for _ in State]
+        self.figures = [[0] * FIGURES for _ in _STATES]
+        self.models: list[defaultdict[str, int]] = [defaultdict(int) for _ in _STATES]
         self.returning = [0] * len(Resource)
         self.version = 0
 
     def add(self, charge: Charge, times: int) -> None:
-        figures = self.figures[charge.state]
-        for at, amount in enumerate(charge.figures):
-            if amount:
-                figures[at] += times * amount
+        """`times` is 1 or -1."""
+        self.figures[charge.state] = list(map(add if times > 0 else sub, self.figures[charge.state], charge.figures))
         for model, cost in charge.models:
             self.models[charge.state][model] += times * cost
         if charge.returns:
@@ -131,7 +140,8 @@ class Tally:
 
     def held(self, at: int) -> int:
         """Once those that are leaving have left, and those that were promised room have it."""
-        return self.figures[State.RUNNING][at] + self.figures[State.NOMINATED][at] + self.figures[State.MOVED][at]
+        figures = self.figures
+        return figures[_RUNNING][at] + figures[_NOMINATED][at] + figures[_MOVED][at]
 
     def requested(self, at: int) -> int:
         return self.held(at) + self.figures[State.WAITING][at]

@@ -5,13 +5,15 @@ for the changed rows alone.
 """
 
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from aliquot.model.cards import MILLION, CardKind, Load
+from aliquot.model.cards import MILLION, Card, CardKind, Load
 from aliquot.model.nodes import Node
 from aliquot.model.pods import natural
 
@@ -19,6 +21,8 @@ Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
 _MOST = 1 << 62
+_FEW = 6
+_TRAITS = attrgetter("model", "memory_mib", "cores", "slots", "numa", "healthy", "cordoned", "mode", "profile", "share")
 
 
 class Cards(NamedTuple):
@@ -54,12 +58,17 @@ def used_share(size: Ints, free: Ints) -> Ints:
 class Columns:
     def __init__(self, taken: Callable[[str], tuple[Mapping[str, int], Sequence[Load]]]) -> None:
         """`taken` says what a node's pods take. It is asked only when a row that was touched is next read."""
-        self._taken = taken
+        self.taken = taken
         self._touched: set[int] = set()
-        self.clock = 0
+        self._undescribed: set[int] = set()
+        self.clock = self.described_clock = 0
+        self.last_changed: deque[int] = deque(maxlen=_FEW)  # the row of each of the last ticks
         self.layout = 0  # changes when the arrays are resized, which voids everything derived from them
         self.has_instances = self.has_soft_taints = False  # or has had
         self.nodes: list[Node | None] = []
+        self.builds: list[int] = []  # equal for nodes whose cards differ only in name
+        self._builds: dict[Hashable, int] = {}
+        self._idle: list[Ints] = []  # by build, the figures of its cards
         self.kinds: dict[CardKind | None, int] = {None: 0}
         self.changed_at: Ints = np.zeros(0, np.int64)
         self.described_at: Ints = np.zeros(0, np.int64)  # when the node itself changed, not what runs on it
@@ -109,7 +118,7 @@ class Columns:
 
     def claim_row(self) -> int:
         if not self._spare_rows:
-            self._resize(self.height + max(8, self.height // 4), self.width)
+            self._resize(self.height + max(16, self.height // 4 if self.height > 1024 else self.height), self.width)
         self._name_rank = None
         return self._spare_rows.pop()
 
@@ -126,11 +135,10 @@ class Columns:
         self.nodes[row] = node
         self.service[row] = node.service
         self.has_soft_taints |= bool(node.soft_taints)
-        for position, card in enumerate(node.cards):
-            kind = self.kinds.setdefault(card.kind, len(self.kinds))
-            traits = card.numa, kind, profile_code(card.profile), card.share
-            self._cards[:, row, position] = (card.memory_mib, card.cores, card.slots, 0, 0, 0, *traits)
-            self.has_instances |= bool(card.profile)
+        self.builds[row] = self._builds.setdefault(tuple(map(_TRAITS, node.cards)), len(self._builds))
+        if len(self._idle) < len(self._builds):
+            self._idle.append(np.array(list(map(self._figures, node.cards)), np.int64).T)
+            self.has_instances |= any(card.profile for card in node.cards)
         for resource in node.allocatable.keys() - self._free.keys():
             self._free[resource] = np.zeros(self.height, np.int64)
 
@@ -139,12 +147,23 @@ class Columns:
         self._touched.add(row)
         self.clock += 1
         self.changed_at[row] = self.clock
+        self.last_changed.append(row)
+
+    def _figures(self, card: Card) -> tuple[int, ...]:
+        size, kind = (card.memory_mib, card.cores, card.slots), self.kinds.setdefault(card.kind, len(self.kinds))
+        return *size, *size, card.numa, kind, profile_code(card.profile), card.share
 
     def _catch_up(self) -> None:
+        while self._undescribed:
+            row = self._undescribed.pop()
+            self._cards[:, row] = 0
+            for column in self._free.values():
+                column[row] = 0
+            if (node := self.nodes[row]) and node.cards:
+                self._cards[:, row, : len(node.cards)] = self._idle[self.builds[row]]
         while self._touched:
-            row = self._touched.pop()
-            node = self.node(row)
-            requested, loads = self._taken(node.name)
+            node = self.node(row := self._touched.pop())
+            requested, loads = self.taken(node.name)
             for resource, amount in node.allocatable.items():
                 self._free[resource][row] = max(amount - requested.get(resource, 0), -_MOST)
             if count := len(loads):
@@ -153,21 +172,23 @@ class Columns:
     def _clear(self, row: int) -> None:
         self.nodes[row] = None
         self._touched.discard(row)
-        self._cards[:, row] = 0
-        for column in self._free.values():
-            column[row] = 0
+        self._undescribed.add(row)
         self.clock += 1
-        self.changed_at[row] = self.described_at[row] = self.clock
+        self.changed_at[row] = self.described_at[row] = self.described_clock = self.clock
+        self.last_changed.append(row)
 
     def _resize(self, height: int, width: int) -> None:
         added = height - self.height
-        self._cards = np.pad(self._cards, ((0, 0), (0, added), (0, width - self.width)))
-        self._free = {resource: np.pad(column, (0, added)) for resource, column in self._free.items()}
-        self.changed_at = np.pad(self.changed_at, (0, added))
-        self.described_at = np.pad(self.described_at, (0, added))
-        self.service = np.pad(self.service, (0, added))
+        cards, more = np.zeros((len(Cards._fields), height, width), np.int64), np.zeros(added, np.int64)
+        cards[:, : self.height, : self.width] = self._cards
+        self._cards = cards
+        self._free = {resource: np.concatenate((column, more)) for resource, column in self._free.items()}
+        self.changed_at = np.concatenate((self.changed_at, more))
+        self.described_at = np.concatenate((self.described_at, more))
+        self.service = np.concatenate((self.service, more))
         self._spare_rows.extend(reversed(range(self.height, height)))
         self.nodes.extend([None] * added)
+        self.builds.extend([0] * added)
         self.layout += 1
 
 
@@ -182,3 +203,15 @@ class Cursor:
         rows = (stamps > self._seen).nonzero()[0]
         self._seen = columns.clock
         return rows
+
+    def advance_by_few(self, columns: Columns) -> set[int] | None:
+        """The changed rows, without a look at the others. None, with no advance, if there may be many."""
+        ticks = columns.clock - self._seen
+        if ticks > _FEW or not self._seen:
+            return None
+        self._seen = columns.clock
+        return {columns.last_changed[-1 - back] for back in range(ticks)}
+
+    def described(self, columns: Columns) -> list[int]:
+        """The rows whose node itself has changed."""
+        return [] if self._seen >= columns.described_clock else self.advance(columns, columns.described_at).tolist()

@@ -32,11 +32,11 @@ class Crew:
 
     @property
     def job(self) -> Job:
-        return self._leading_terms()[1]
+        return (self._lead or self._leading_terms())[1]
 
     @property
     def priority(self) -> int:
-        return self._leading_terms()[0]
+        return (self._lead or self._leading_terms())[0]
 
     @property
     def has_waiting(self) -> bool:
@@ -49,10 +49,11 @@ class Crew:
         else:
             del self.pods[pod.uid]
         terms = pod.priority, pod.job
-        self._terms[terms] = self._terms.get(terms, 0) + times
-        if not self._terms[terms]:
+        if seen := self._terms.get(terms, 0) + times:
+            self._terms[terms] = seen
+        else:
             del self._terms[terms]
-        self._lead = None
+        self._lead = terms if seen and len(self._terms) == 1 else None
         if pod.state is State.WAITING:
             if pod.blocked is None:
                 line = self._waiting.setdefault(pod.part, [])
@@ -68,7 +69,7 @@ class Crew:
 
     def waiting(self, part: Part) -> Iterator[Pod]:
         """Those that can be tried, in turn. It copes with the pod just given being placed."""
-        for leaf in part.leaves():
+        for leaf in part.leaves() if part.parts else (part,):
             line, at = self._waiting.get(leaf.name, []), 0
             while at < len(line):
                 entry = line[at]
@@ -104,6 +105,8 @@ class Crew:
 
     def next_pods(self) -> list[Pod]:
         """Those that must be placed together for the job to take its next step."""
+        if len(self.pods) == 1 and self.job.root.is_loose:
+            return list(self.waiting(self.job.root))
         return self._lacking(self.job.root) or self._growth(self.job.root)
 
     def falls_whole(self, removed: Iterable[Pod]) -> bool:
@@ -152,9 +155,7 @@ class Crew:
 
     def _leading_terms(self) -> tuple[int, Job]:
         """Pods of one job may disagree. The highest priority speaks for it."""
-        if self._lead is None:
-            many = len(self._terms) > 1
-            self._lead = max(self._terms, key=lambda terms: (terms[0], repr(terms[1]) if many else ""))
+        self._lead = max(self._terms, key=lambda terms: (terms[0], repr(terms[1])))
         return self._lead
 
 

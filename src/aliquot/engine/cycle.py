@@ -227,6 +227,11 @@ class Cycle:
 
     def _step(self, crew: Crew, state: State) -> list[Pod]:
         world = self._world
+        if len(crew.pods) == 1 and crew.job.root.is_loose:  # the commonest job, which has nothing to assemble
+            if not any(seat(world, pod, None, state) for pod in crew.next_pods()):
+                return []
+            self.arrived(pods := list(crew.pods.values()))
+            return pods
         with world.what_if() as trial:
             if Assembly(world, self.topology, crew, partial(seat, world, state=state)).step():
                 trial.keep()

@@ -1,6 +1,6 @@
 """Which nodes and cards a pod accepts, whatever runs on them. Each answer is kept until its node changes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -67,7 +67,7 @@ class Eligibility:
 
     def node_faults(self, wish: NodeFilter) -> Faults:
         table = self._nodes[wish]
-        for row in table.cursor.advance(self._columns, self._columns.described_at).tolist():
+        for row in table.cursor.described(self._columns):
             node = self._columns.nodes[row]
             table.faults[row] = (
                 sum(1 << bit for bit, rule in enumerate(NODE_RULES.values()) if not rule(wish, node))
@@ -81,7 +81,7 @@ class Eligibility:
         if not (wish.preferred or self._columns.has_soft_taints):
             return None
         cursor, table = self._preferences[wish]
-        for row in cursor.advance(self._columns, self._columns.described_at).tolist():
+        for row in cursor.described(self._columns):
             if node := self._columns.nodes[row]:
                 table[0, row] = sum(not wish.tolerates(taint) for taint in node.soft_taints)
                 table[1, row] = sum(weight for weight, term in wish.preferred if term.matches(node.name, node.labels))
@@ -89,8 +89,13 @@ class Eligibility:
 
     def card_faults(self, wish: CardFilter) -> Faults:
         table = self._cards[wish]
-        for row in table.cursor.advance(self._columns, self._columns.described_at).tolist():
+        alike: dict[Hashable, int] = {}
+        for row in table.cursor.described(self._columns):
             node = self._columns.nodes[row]
+            first = row if wish.names_cards or node is None else alike.setdefault(self._columns.builds[row], row)
+            if first != row:
+                table.faults[row] = table.faults[first]
+                continue
             cards = node.cards if node else ()
             table.faults[row] = [
                 sum(1 << bit for bit, rule in enumerate(CARD_RULES.values()) if not rule(wish, card)) for card in cards
@@ -99,10 +104,10 @@ class Eligibility:
 
     def served(self, shape: Shape, rows: Ints) -> Mask:
         """Where the node's device plugin can honour what the shape asks for."""
-        return self._columns.service[rows] >= _service_needed(shape)
+        return self._columns.service[rows] >= service_needed(shape)
 
 
-def _service_needed(shape: Shape) -> Service:
+def service_needed(shape: Shape) -> Service:
     if not shape.asks:
         return Service.NONE
     picks_cards = shape.cards.names_cards or (shape.same_numa and shape.most_cards > 1)

@@ -17,7 +17,7 @@ from aliquot.model.claims import Allocation, Claim
 from aliquot.model.decisions import Clearance, Decisions
 from aliquot.model.devices import Pool, PoolId
 from aliquot.model.nodes import Node
-from aliquot.model.pods import Grants, Pod, State
+from aliquot.model.pods import Grants, Pod, Shape, State
 from aliquot.model.policy import Options
 from aliquot.model.queues import Amounts, Budget, NamespaceQuota, Queue, QueueFigures
 from aliquot.model.volumes import AttachLimits, Provisioner, Volume
@@ -160,7 +160,8 @@ class Engine:
         self._count(before, pod)
         adopts = before is None and pod.nomination is not None and pod.state is State.WAITING and not pod.blocked
         moved = self._world.put(pod)
-        self._touch_waiting(each for each in self.stock.of(pod) if len(each.placed) + len(each.waiting) == 2)
+        if pod.claims:
+            self._touch_waiting(each for each in self.stock.of(pod) if len(each.placed) + len(each.waiting) == 2)
         if pod.node is not None:
             cycle.arrived([pod])
         if adopts and pod.nomination is not None:
@@ -228,8 +229,8 @@ class Engine:
     def reweigh(self) -> None:
         """Take the packing weights from the current pods now, without waiting for them to drift."""
         weights = self._mix.weigh()
-        self._world.now.set_weights(weights)
-        self._world.soon.set_weights(weights)
+        self._world.now.scorer.set_weights(weights)
+        self._world.soon.scorer.set_weights(weights)
 
     def decide(self, now: float, most: int | None = None) -> Decisions:
         """Try up to `most` jobs, in turn. The ledger counts each decision at once."""
@@ -265,12 +266,19 @@ class Engine:
         self._cycle.touched.update(pod.job_key for holding in holdings for pod in holding.waiting.values())
 
     def _count(self, before: Pod | None, after: Pod | None) -> None:
-        shapes = [pod.shape if pod and pod.state is not State.FINISHED else None for pod in (before, after)]
-        for pod, shape, times in zip((before, after), shapes, (-1, 1), strict=True):
-            if pod is not None:
-                self._cycle.touched.add(pod.job_key)
-            if shape is not None and shapes[0] != shapes[1]:
-                self._mix.count(shape, times)
+        old, new = self._touch(before), self._touch(after)
+        if old != new:
+            if old is not None:
+                self._mix.count(old, -1)
+            if new is not None:
+                self._mix.count(new, 1)
+
+    def _touch(self, pod: Pod | None) -> Shape | None:
+        """Returns the shape that it adds to the mix."""
+        if pod is None:
+            return None
+        self._cycle.touched.add(pod.job_key)
+        return None if pod.state is State.FINISHED else pod.shape
 
     def _as_we_know_it(self, pod: Pod, before: Pod | None) -> Pod:
         """Add what the engine has decided about the pod and the API server does not show yet."""

@@ -40,12 +40,12 @@ class _Bundle:
 
 def named_loads(cards: Sequence[Card], pod: Pod) -> Loads | None:
     """What the pod takes from each card, or None unless every hold names a card of this node."""
-    by_card: dict[int, _Shares] = defaultdict(list)
+    by_card: dict[int, _Shares] = {}
     for hold in pod.holds:
         position = _position(cards, hold)
         if position is None or hold.group is not None:
             return None
-        by_card[position].append((hold.span, hold.share))
+        by_card.setdefault(position, []).append((hold.span, hold.share))
     return {position: peak_load(cards[position], shares) for position, shares in by_card.items()}
 
 

@@ -22,5 +22,5 @@ def cards_for_bound(world: World, pod: Pod, others: Iterable[Pod]) -> Grants | N
         # They are counted on guessed cards, so two that want the last card would keep each other from it.
         for uid in {pod.uid} | {other.uid for other in others if other.node == pod.node}:
             world.drop(uid)
-        ways = world.now.ways(shape, np.array([world.ledger.account(node.name).row]))
+        ways = world.now.scorer.ways(shape, np.array([world.ledger.account(node.name).row]))
     return Place(node, ways.choice[0].tolist()).grants_for(pod) if len(ways.rows) else None

@@ -22,6 +22,8 @@ from aliquot.model.queues import Amounts
 
 Taken = tuple[Mapping[str, int], Sequence[Load]]  # of the node's resources, and of each card
 
+_NO_LOAD = Load()
+
 
 def claimed_load(card: Card, millionths: int) -> Load:
     """Any claim on a card takes all its slots, which keeps slices off it."""
@@ -40,7 +42,7 @@ class _Sum:
     def __init__(self, cards: int) -> None:
         self.pods = 0
         self.requested: dict[str, int] = {}
-        self.used = [Load()] * cards
+        self.used = [_NO_LOAD] * cards
 
     def add(self, pod: Pod, loads: Loads, times: int) -> None:
         self.pods += times
@@ -104,7 +106,7 @@ class Account:
 
     def describe(self, node: Node | None) -> None:
         self.node = node
-        self.is_server = any(card.mode is Mode.REMOTE for card in self.cards)
+        self.is_server = Mode.REMOTE in [card.mode for card in self.cards]
         self.is_claimable = any(card.claim_key for card in self.cards)
         self._settle()
 
@@ -157,7 +159,7 @@ class Account:
         self._guessing = any(named_loads(cards, pod) is None for pod in self.pods.values())
         self._running, self._leaving, self._kept = _Sum(len(cards)), _Sum(len(cards)), _Sum(len(cards))
         self.loads = {}
-        for kept in (False, True):
+        for kept in (False, True) if self.pods else ():
             pods = [pod for pod in self.pods.values() if pod.state.is_kept == kept]
             claims = self._stock.soon if kept else self._stock.actual
             self.loads |= settle(cards, pods, self._with_claims(({}, self._running.used), claims)[1])
@@ -170,7 +172,8 @@ class Ledger:
         """`charged` is told what each pod costs, whenever that may have changed."""
         self.now = Columns(lambda name: self._accounts[name].now())
         self.soon = Columns(lambda name: self._accounts[name].soon())
-        self.kinds: Counter[CardKind] = Counter()  # of the cards in service
+        self.kinds: frozenset[CardKind] = frozenset()  # of the cards in service
+        self._kind_counts: Counter[CardKind] = Counter()
         self.supply: Amounts = (0, 0, 0)
         self.nodes_version = 0
         self._stock = stock
@@ -205,9 +208,11 @@ class Ledger:
 
     def replace(self, before: Pod | None, after: Pod | None) -> bool:
         """Either may be on no node. Whether the guess about other pods' cards may have moved."""
-        old, new = (pod.node if pod else None for pod in (before, after))
+        old, new = before and before.node, after and after.node
         moved = False
-        for name in dict.fromkeys(filter(None, (old, new))):
+        for name in (old,) if old == new else (old, new):
+            if not name:
+                continue
             account = self._open(name)
             coming = after if name == new else None
             settled = account.replace(before if name == old else None, coming)
@@ -234,9 +239,9 @@ class Ledger:
             return
         for card in node.cards:
             if (kind := card.kind) and card.mode is not Mode.CLAIMED:
-                self.kinds[kind] += times
-                if not self.kinds[kind]:
-                    del self.kinds[kind]
+                self._kind_counts[kind] += times
+                if self._kind_counts[kind] <= 1:
+                    self.kinds = self.kinds | {kind} if self._kind_counts[kind] else self.kinds - {kind}
         if node.ready:
             gpu = sum(card.share for card in node.cards if card.healthy and card.mode is not Mode.MIG)
             offered = (gpu, node.allocatable.get(CPU, 0), node.allocatable.get(MEMORY, 0))
@@ -246,7 +251,8 @@ class Ledger:
         account = self._accounts[name]
         for pod in pods:
             self.recharge(pod)
-        self._stock.note_local_use(name, account.is_server and any(load.slots for load in account.now()[1]))
+        if account.is_server or self._stock.servers_in_local_use:
+            self._stock.note_local_use(name, account.is_server and any(load.slots for load in account.now()[1]))
         if account.node is not None:
             self.now.touch(account.row)
             self.soon.touch(account.row)

@@ -66,6 +66,8 @@ class Neighbours:
 
     def repelling(self, pod: Pod) -> list[Term]:
         """The terms of placed pods that keep this one away."""
+        if not self._repellers.entries:
+            return []
         return [term for term in self._repellers.likely(pod.labels) if self.matches(term.pods, pod)]
 
     def repellers(self, term: Term) -> Roster:

@@ -1,6 +1,6 @@
-"""Finds the best place for a shape. Fit and score are cached per node, and redone only where a node has changed."""
+"""Picks the best place for a shape: a node by its score, and then its cards and devices."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -8,24 +8,21 @@ import numpy as np
 from aliquot.engine import fit
 from aliquot.engine.allocator import Solution
 from aliquot.engine.arrange import OutOfSteps
-from aliquot.engine.candidates import STEPS_PER_NODE, STEPS_PER_POD, Candidates, candidates
-from aliquot.engine.columns import Cursor, Ints, Mask
+from aliquot.engine.candidates import STEPS_PER_NODE, STEPS_PER_POD, candidates
+from aliquot.engine.columns import Ints, Mask
 from aliquot.engine.eligibility import Eligibility
-from aliquot.engine.fullness import node_fullness
 from aliquot.engine.ledger import Ledger
 from aliquot.engine.links import best_linked
-from aliquot.engine.mix import Weights
 from aliquot.engine.outfitter import Outfitter, closed_cards, steps_for_node
 from aliquot.engine.recent import Recent
+from aliquot.engine.scoring import NO_FIT, Scorer, Scores
 from aliquot.engine.stock import Stock
-from aliquot.engine.stranding import Stranding
 from aliquot.model.cards import Card, Grant, Share
 from aliquot.model.claims import Allocation, ClaimSpec
 from aliquot.model.nodes import Node, Service
 from aliquot.model.pods import Grants, Pod, Shape
 from aliquot.model.policy import CardKey, Policy
 
-_NO_FIT = np.iinfo(np.int64).max
 _MOST_CELLS = 1 << 23
 
 
@@ -48,17 +45,6 @@ class Place(NamedTuple):
         return Grant(card.uuid, memory_mib, cores, card.index if card.uuid is None else None, card.profile)
 
 
-class _Scores:
-    def __init__(self, height: int, shape: Shape) -> None:
-        self.cursor = Cursor()
-        self.unsure: tuple[int, ...] = ()  # rows whose search was cut short
-        self.cost: Ints = np.full(height, _NO_FIT)
-        self.choice = np.zeros((height, sum(ask.count for ask in shape.asks)), np.uint8)
-        # Claims are solved only on nodes that could win. Until then a node is taken to meet their first alternatives.
-        self.rank: Ints = np.zeros(height if shape.claims else 0, np.int64)
-        self.attached_version = 0
-
-
 class Placer:
     def __init__(self, ledger: Ledger, stock: Stock, policy: Policy, *, now: bool) -> None:
         self._columns = columns = ledger.now if now else ledger.soon
@@ -67,17 +53,10 @@ class Placer:
         self._ledger = ledger
         self._is_now = now
         self._usages = [stock.soon, stock.actual] if now else [stock.soon]
-        self._policy = policy
-        self._stranding = Stranding(columns, {})
-        self._scores: Recent[Shape, _Scores] = Recent(columns, lambda s: _Scores(columns.height, s), _MOST_CELLS)
+        self.scorer = Scorer(columns, self.eligibility, policy)
         self._stocked_nodes: Recent[ClaimSpec, tuple[list[int], Mask]] = Recent(
             columns, lambda _: ([], np.zeros(columns.height, np.bool_)), _MOST_CELLS
         )
-
-    def set_weights(self, weights: Weights) -> None:
-        if weights != self._stranding.weights:
-            self._stranding = Stranding(self._columns, weights)
-            self._scores.clear()
 
     def best(self, shape: Shape, allowed: Mask | None = None, merits: Ints | None = None) -> Place | None:
         """`allowed` narrows the rows by rules that depend on more than the shape. A higher merit outranks any cost."""
@@ -85,14 +64,14 @@ class Placer:
             return None
         if shape.server and not self.stock.free_servers(shape.claims[-1].requests[0][0].devices, self._usages):
             return None
-        scores = self._refreshed(shape)
-        cost = scores.cost if allowed is None else np.where(allowed, scores.cost, _NO_FIT)
+        scores = self.scorer.scores(shape, self.stock.attached_version)
+        cost = scores.cost if allowed is None else np.where(allowed, scores.cost, NO_FIT)
         if merits is None:
             return self._best_of(shape, scores, cost)
-        left = cost != _NO_FIT
+        left = cost != NO_FIT
         while left.any():
             tier = left & (merits == merits[left].max())
-            if place := self._best_of(shape, scores, np.where(tier, cost, _NO_FIT)):
+            if place := self._best_of(shape, scores, np.where(tier, cost, NO_FIT)):
                 return place
             left &= ~tier
         return None
@@ -100,11 +79,6 @@ class Placer:
     def outfitter(self, node: Node) -> Outfitter:
         slices = self._ledger.account(node.name).slices(now=self._is_now)
         return Outfitter(self.stock, node, self._usages, closed_cards(node, slices))
-
-    def ways(self, shape: Shape, rows: Ints) -> Candidates:
-        """How the shape could use the cards of these nodes, leaving aside everything but cards."""
-        eligible = self.eligibility.card_faults(shape.cards)[rows] == 0
-        return candidates(self._columns, shape, rows, eligible, self._card_keys(shape))
 
     def ever_open(self, shape: Shape, allowed: Mask | None) -> Mask:
         """The nodes that might take the shape if they were idle."""
@@ -125,10 +99,10 @@ class Placer:
         cards = self._columns.cards(np.arange(self._columns.height))
         return int(np.maximum(cards.free_mib, 0)[cards.kind > 0].sum())
 
-    def _best_of(self, shape: Shape, scores: _Scores, cost: Ints) -> Place | None:
+    def _best_of(self, shape: Shape, scores: Scores, cost: Ints) -> Place | None:
         if shape.claims:
             return self._best_with_claims(shape, scores, cost)
-        if (row := self._cheapest(cost)) is None:
+        if (row := self._cheapest(scores, cost)) is None:
             return None
         node, positions = self._columns.node(row), scores.choice[row].tolist()
         if len(positions) > 1 and not shape.preference.cards and any(card.links for card in node.cards):
@@ -160,30 +134,29 @@ class Placer:
             ]
         return mask
 
-    def _cheapest(self, cost: Ints) -> int | None:
-        least = cost.min()
-        if least == _NO_FIT:
+    def _cheapest(self, scores: Scores, cost: Ints) -> int | None:
+        row = int(cost.argmin())
+        if (least := cost[row]) == NO_FIT:
             return None
         rows = (cost == least).nonzero()[0]
-        if len(rows) > 1:
-            free_gpu = self._stranding.free_gpu[rows]
-            rows = rows[free_gpu == free_gpu.min()]
-        return int(rows[self._columns.name_rank()[rows].argmin()])
+        if len(rows) == 1:
+            return row
+        return int(rows[(scores.free_gpu[rows] * len(cost) + self._columns.name_rank()[rows]).argmin()])
 
-    def _in_turn(self, cost: Ints, rank: Ints) -> Iterator[int]:
+    def _in_turn(self, scores: Scores, cost: Ints) -> Iterator[int]:
         """The rows that fit, best first. The first is mostly enough, so the rest are sorted only on demand."""
-        if (first := self._cheapest(np.where(rank == 0, cost, _NO_FIT))) is not None:
+        if (first := self._cheapest(scores, np.where(scores.rank == 0, cost, NO_FIT))) is not None:
             yield first
-        rows = (cost != _NO_FIT).nonzero()[0]
-        keys = (self._columns.name_rank()[rows], self._stranding.free_gpu[rows], cost[rows], rank[rows])
+        rows = (cost != NO_FIT).nonzero()[0]
+        keys = (self._columns.name_rank()[rows], scores.free_gpu[rows], cost[rows], scores.rank[rows])
         yield from (row for row in rows[np.lexsort(keys)].tolist() if row != first)
 
-    def _best_with_claims(self, shape: Shape, scores: _Scores, cost: Ints) -> Place | None:
+    def _best_with_claims(self, shape: Shape, scores: Scores, cost: Ints) -> Place | None:
         """Earlier alternatives come before packing."""
         best: tuple[tuple[int, ...], Place] | None = None
         steps = STEPS_PER_POD
-        for row in self._in_turn(cost, scores.rank):
-            packing = (int(cost[row]), int(self._stranding.free_gpu[row]), int(self._columns.name_rank()[row]))
+        for row in self._in_turn(scores, cost):
+            packing = (int(cost[row]), int(scores.free_gpu[row]), int(self._columns.name_rank()[row]))
             if best is not None and best[0] <= (scores.rank[row], *packing):
                 break
             outfitter = self.outfitter(self._columns.node(row))
@@ -195,7 +168,7 @@ class Placer:
             steps -= outfitter.overspent
             place = self._place_with(shape, row, scores, solution) if solution else None
             if solution is None or place is None:
-                scores.cost[row] = _NO_FIT
+                scores.cost[row] = NO_FIT
             elif not solution.rank:
                 return place
             else:
@@ -203,71 +176,15 @@ class Placer:
                 best = min(filter(None, [best, ((solution.rank, *packing), place)]), key=lambda found: found[0])
         return best[1] if best else None
 
-    def _place_with(self, shape: Shape, row: int, scores: _Scores, solution: Solution) -> Place | None:
+    def _place_with(self, shape: Shape, row: int, scores: Scores, solution: Solution) -> Place | None:
         """The pod's own slices must keep off the cards of its claims."""
         node, positions = self._columns.node(row), scores.choice[row].tolist()
         if any(node.cards[at].claim_key in solution.cards for at in positions):
             rows = np.array([row])
             eligible = self.eligibility.card_faults(shape.cards)[rows] == 0
             eligible[0, [at for at, card in enumerate(node.cards) if card.claim_key in solution.cards]] = False
-            ways = candidates(self._columns, shape, rows, eligible, self._card_keys(shape) or [CardKey.BINPACK])
+            ways = candidates(self._columns, shape, rows, eligible, self.scorer.card_keys(shape) or [CardKey.BINPACK])
             if not len(ways.rows):
                 return None
             positions = ways.choice[0].tolist()
         return Place(node, positions, solution.allocations)
-
-    def _card_keys(self, shape: Shape) -> Sequence[CardKey]:
-        if shape.preference.cards or self._policy is Policy.DEFAULT:
-            return shape.preference.cards
-        return (CardKey(self._policy.value),)
-
-    def _refreshed(self, shape: Shape) -> _Scores:
-        columns = self._columns
-        if not self._stranding.is_current:
-            self._stranding = Stranding(columns, self._stranding.weights)
-        self._stranding.refresh()
-        scores = self._scores[shape]
-        rows = scores.cursor.advance(columns, columns.changed_at)
-        if shape.claims and scores.attached_version != self.stock.attached_version:
-            scores.attached_version = self.stock.attached_version
-            rows = np.union1d(rows, ((scores.cost == _NO_FIT) | (scores.rank > 0)).nonzero()[0])
-        if scores.unsure:
-            rows, scores.unsure = np.union1d(rows, scores.unsure), ()
-        if not len(rows):
-            return scores
-        scores.cost[rows] = _NO_FIT
-        if shape.claims:
-            scores.rank[rows] = 0
-        open_to_it = (self.eligibility.node_faults(shape.nodes)[rows] == 0) & self.eligibility.served(shape, rows)
-        for resource, amount in shape.resources:
-            open_to_it &= columns.free(resource)[rows] >= amount
-        rows = rows[open_to_it]
-        if len(rows):
-            ways = self.ways(shape, rows)
-            scores.unsure = ways.cut_short
-            if len(ways.rows):
-                self._score(shape, ways, scores)
-        return scores
-
-    def _score(self, shape: Shape, ways: Candidates, scores: _Scores) -> None:
-        rise, free_on_cards = self._stranding.rise(ways, shape.cpu_milli)
-        waste = self._instance_sizes(ways) if self._columns.has_instances else np.zeros_like(rise)
-        order = np.lexsort((free_on_cards, rise + waste, ways.rows))
-        rows = ways.rows[order]
-        first_of_row = np.ones(len(rows), np.bool_)
-        first_of_row[1:] = rows[1:] != rows[:-1]
-        best, rows = order[first_of_row], rows[first_of_row]
-        scores.choice[rows] = ways.choice[best]
-        policy = shape.preference.node or self._policy
-        if policy is Policy.DEFAULT:
-            scores.cost[rows] = rise[best]
-        else:
-            scores.cost[rows] = node_fullness(self._columns, shape, rows) * (1 if policy is Policy.SPREAD else -1)
-        scores.cost[rows] += waste[best]
-
-    def _instance_sizes(self, ways: Candidates) -> Ints:
-        """Outweighs any other cost. An instance is given whole, so a slice comes first and then the smallest one."""
-        cards = self._columns.cards_at(ways.rows[:, None], ways.cards)
-        steps = ((cards.size_mib >> 6) + 1) * ((cards.profile > 0) & (ways.slots > 0))
-        sizes: Ints = np.minimum(steps.sum(axis=1), 1 << 13) << 49
-        return sizes

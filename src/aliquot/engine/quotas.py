@@ -1,16 +1,18 @@
 """What each queue and namespace holds, may hold, and is due."""
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from aliquot.engine.charges import CORES, FIRM, MIB, Charge, Tally, on_model
 from aliquot.engine.shares import Claimant, divide
 from aliquot.engine.tree import Tree
 from aliquot.model.cards import MILLION, Load
-from aliquot.model.pods import State
-from aliquot.model.queues import NOTHING, Amounts, NamespaceQuota, Queue, QueueFigures, Resource
+from aliquot.model.pods import Pod, State
+from aliquot.model.queues import NOTHING, Allowance, Amounts, NamespaceQuota, Queue, QueueFigures, Resource
 from aliquot.model.refusals import Reason, Refusal
 
+_RESOURCES = range(len(Resource))
 _UNITS = {Resource.GPU: MILLION, Resource.CPU: 1, Resource.MEMORY: 1}
 _FIGURE_NAMES = (*(r.name.lower() for r in Resource), *(r.name.lower() for r in Resource), "gpu memory", "gpu cores")
 
@@ -70,7 +72,10 @@ class Quotas:
         self._retally()
 
     def charge(self, uid: str, charge: Charge | None) -> None:
-        if (before := self.charges.pop(uid, None)) is not None:
+        if (before := self.charges.get(uid)) == charge:
+            return
+        if before is not None:
+            del self.charges[uid]
             self._add(before, -1)
         if charge is not None:
             self.charges[uid] = charge
@@ -81,6 +86,13 @@ class Quotas:
             self._caps[queue, namespace] = [*self._queue_caps(queue), *self._namespace_caps(namespace)]
         return self._caps[queue, namespace]
 
+    def binds(self, pod: Pod) -> bool:
+        """Whether any bound could stop it. A quota stops only work that cannot be preempted."""
+        key = pod.job.queue, pod.namespace, pod.job.preemptible
+        if key not in self._binds:
+            self._binds[key] = any(not key[2] or cap.reason is not Reason.QUEUE_QUOTA for cap in self.caps(*key[:2]))
+        return self._binds[key]
+
     def breach(self, charge: Charge, *, now: bool, counted: bool = False) -> Cap | None:
         """The first bound that the charge passes. `counted` says that it is in the tallies already."""
         for cap in self.caps(charge.queue, charge.namespace):
@@ -89,14 +101,11 @@ class Quotas:
         return None
 
     def held(self, queue: str) -> Amounts:
-        return tuple(map(self.tallies[queue].held, Resource))
+        return tuple(map(self.tallies[queue].held, _RESOURCES))
 
     def due(self, queue: str) -> tuple[int | None, ...]:
         """What nobody may reclaim: the larger of its quota and its fair share, within its limit."""
-        return tuple(
-            _least(None if allowance.quota is None else max(allowance.quota, share), allowance.limit)
-            for allowance, share in zip(self.tree.queues[queue].allowances, self.shares[queue], strict=True)
-        )
+        return _due(self.tree.queues[queue].allowances, self.shares[queue])
 
     def quota(self, queue: str) -> tuple[int | None, ...]:
         return tuple(allowance.quota for allowance in self.tree.queues[queue].allowances)
@@ -161,6 +170,7 @@ class Quotas:
         self._outside = Tally()  # pods in no queue, or in a broken one
         self._namespaces = {name: Tally() for name in self._namespace_quotas}
         self._caps: dict[tuple[str | None, str], list[Cap]] = {}
+        self._binds: dict[tuple[str | None, str, bool], bool] = {}
         self.shares = {name: self.shares.get(name, NOTHING) for name in self.tallies}
         self.shares_version += 1
         for charge in self.charges.values():
@@ -190,6 +200,14 @@ class Quotas:
         for figure, bound in zip((MIB, CORES), self._namespace_quotas.get(namespace, ()), strict=False):
             if bound is not None:
                 yield Cap(Reason.NAMESPACE_QUOTA, namespace, self._namespaces[namespace], bound, figure)
+
+
+@lru_cache(maxsize=4096)
+def _due(allowances: tuple[Allowance, ...], shares: Amounts) -> tuple[int | None, ...]:
+    return tuple(
+        _least(None if allowance.quota is None else max(allowance.quota, share), allowance.limit)
+        for allowance, share in zip(allowances, shares, strict=True)
+    )
 
 
 def within(amounts: Iterable[int], bounds: Iterable[int | None]) -> bool:

@@ -24,7 +24,7 @@ from aliquot.model.refusals import Reason, Refusal
 def seat(world: World, pod: Pod, allowed: Mask | None, state: State) -> bool:
     """As RUNNING it takes room that is free now; as NOMINATED, room that is free soon."""
     now = state is State.RUNNING
-    if not world.quotas.caps(pod.job.queue, pod.namespace):
+    if not world.quotas.binds(pod):
         return put_best(world, pod, world.shape_of(pod), allowed, state)
     shape = affordable(world, pod, now=now)
     with world.what_if() as trial:

@@ -176,7 +176,7 @@ class _Sieve:
     def _together(self) -> Rules:
         if len(self._shape.asks) < 2:
             return
-        ways = self._placer.ways(self._shape, self._rows[self.left])
+        ways = self._placer.scorer.ways(self._shape, self._rows[self.left])
         cards, eligible, asks = self._cards, self._card_faults == 0, self._shape.asks
         at, node = self._closest((np.maximum(cards.free_mib, 0) * eligible).sum(axis=1))
         size = int(cards.size_mib[at][eligible[at]].min())

@@ -1,13 +1,13 @@
 """All that the engine knows of nodes, pods and queues. A pod changes in one way only, which a what-if can undo."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from typing import Self
 
 from msgspec import structs
 
 from aliquot.engine.appraisal import Appraisal, Appraiser, Costs
 from aliquot.engine.atlas import Atlas
-from aliquot.engine.charges import FIGURES, Charge, kinds_for, made_firm, price_on, with_claims
+from aliquot.engine.charges import FIGURES, FIRM, Charge, kinds_for, made_firm, price_on, with_claims
 from aliquot.engine.company import Company
 from aliquot.engine.crew import Crew
 from aliquot.engine.ledger import Ledger
@@ -24,10 +24,21 @@ from aliquot.model.queues import Amounts, Resource
 
 
 class WhatIf:
-    def __init__(self, journal: list[tuple[str, Pod | None]]) -> None:
+    """Undoes every change, newest first, unless kept. What an inner one keeps, an outer one can still undo."""
+
+    __slots__ = ("_end", "_journal", "kept", "start")
+
+    def __init__(self, journal: list[tuple[str, Pod | None]], end: Callable[["WhatIf"], None]) -> None:
         self.kept = False
         self.start = len(journal)
         self._journal = journal
+        self._end = end
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._end(self)
 
     def keep(self) -> bool:
         self.kept = True
@@ -94,26 +105,16 @@ class World:
     def shape_of(self, pod: Pod) -> Shape:
         """What it still needs. A claim that has its devices asks for none, and says where the pod may run."""
         shape = pod.shape
-        held = list(map(self.stock.allocation, pod.claims))
-        if not any(held):
+        if not (pod.claims and any(held := list(map(self.stock.allocation, pod.claims)))):
             return shape
         fresh = tuple(spec for spec, allocation in zip(shape.claims, held, strict=True) if allocation is None)
         reaches = tuple(allocation.reach for allocation in held if allocation and allocation.reach is not None)
         return structs.replace(shape, claims=fresh, nodes=structs.replace(shape.nodes, reaches=reaches))
 
-    @contextmanager
-    def what_if(self) -> Iterator[WhatIf]:
-        """Undoes every change, newest first, unless kept. What an inner one keeps, an outer one can still undo."""
-        trial = WhatIf(self._journal)
+    def what_if(self) -> WhatIf:
+        """For a `with` statement."""
         self._depth += 1
-        try:
-            yield trial
-        finally:
-            self._depth -= 1
-            while not trial.kept and len(self._journal) > trial.start:
-                self._apply(*self._journal.pop())
-            if not self._depth:
-                self._journal.clear()
+        return WhatIf(self._journal, self._end)
 
     def least_price(self, pod: Pod, figure: Callable[[Charge], int]) -> int:
         """Of one figure, on whichever kind of card makes it least."""
@@ -131,23 +132,30 @@ class World:
 
     def demand(self, pods: list[Pod]) -> Amounts:
         charges = [self.quotas.charges.get(pod.uid) or self.price(pod) for pod in pods]
-        return tuple(sum(charge.figures[resource] for charge in charges) for resource in Resource)
+        return _total(charges)
 
     def least_demand(self, pods: list[Pod]) -> Amounts:
         """With each claim's cheapest alternative."""
         charges = [self._with_unallocated(self._own_price(pod), pod, lambda claim: claim.least) for pod in pods]
-        return tuple(sum(charge.figures[resource] for charge in charges) for resource in Resource)
+        return _total(charges)
 
     def divide(self) -> bool:
         """Bring prices and fair shares up to date. Whether the shares changed."""
         inventory = self.stock.inventory
-        if self._priced_on != (priced_on := (frozenset(self.ledger.kinds), inventory.version)):
+        if self._priced_on != (priced_on := (self.ledger.kinds, inventory.version)):
             self._priced_on = priced_on
             for pod in self.in_state[State.WAITING].values():
                 self._charge_demand(pod)
         return bool(self.quotas.tallies) and self.quotas.divide(
             plus(self.ledger.supply, (inventory.attached_gpu, 0, 0))
         )
+
+    def _end(self, trial: WhatIf) -> None:
+        self._depth -= 1
+        while not trial.kept and len(self._journal) > trial.start:
+            self._apply(*self._journal.pop())
+        if not self._depth:
+            self._journal.clear()
 
     def _set(self, uid: str, pod: Pod | None) -> bool:
         if self._depth:
@@ -168,8 +176,8 @@ class World:
                 self._charge_demand(pod)
         if changes:
             self._follow(changes, done=uid)
-        if before is not None and before.job_key in self.crews and not self.crews[before.job_key].pods:
-            del self.crews[before.job_key]
+        if before is not None and (crew := self.crews.get(before.job_key)) is not None and not crew.pods:
+            del self.crews[crew.key]
         return moved
 
     def _follow(self, changes: Iterable[Change], done: str = "") -> None:
@@ -231,6 +239,12 @@ class World:
         if pod.ties is not None and pod.node is not None:
             self.storage.count(pod, times)
         if not pod.placeholder:
-            if pod.job_key not in self.crews:
-                self.crews[pod.job_key] = Crew(pod.job_key)
-            self.crews[pod.job_key].count(pod, times)
+            if (crew := self.crews.get(key := pod.job_key)) is None:
+                crew = self.crews[key] = Crew(key)
+            crew.count(pod, times)
+
+
+def _total(charges: list[Charge]) -> Amounts:
+    if len(charges) == 1:
+        return charges[0].figures[:FIRM]
+    return tuple(sum(charge.figures[resource] for charge in charges) for resource in Resource)

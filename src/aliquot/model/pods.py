@@ -144,14 +144,12 @@ class Pod(Struct, frozen=True):
     def placed(
         self, node: str, grants: Grants, state: State, time: float, allocations: dict[str, Allocation] | None = None
     ) -> "Pod":
-        spans = {container: ask.span for container, ask in zip(self.askers, self.shape.asks, strict=True)}
-        holds = tuple(
-            Hold(container, grant.share, spans.get(container, APP), grant.uuid, grant.index)
-            for container, given in grants.items()
-            for grant in given
-        )
+        holds = []
+        for container, given in grants.items():
+            span = self.shape.asks[self.askers.index(container)].span if container in self.askers else APP
+            holds += [Hold(container, grant.share, span, grant.uuid, grant.index) for grant in given]
         return structs.replace(
-            self, state=state, node=node, holds=holds, grants=grants, allocations=allocations or {}, started=time
+            self, state=state, node=node, holds=tuple(holds), grants=grants, allocations=allocations or {}, started=time
         )
 
     def unplaced(self) -> "Pod":
