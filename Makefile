@@ -8,7 +8,7 @@ run: .venv/.installed
 	@$(BIN)/aliquot plan examples/
 
 test: lint shim
-	$(BIN)/pytest
+	$(BIN)/pytest -n 3 --dist loadfile
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

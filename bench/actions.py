@@ -1,149 +1,93 @@
-"""The engine on the shapes of the KAI Scheduler's action benchmarks, and on reclaim for one large gang.
+"""The engine beside the KAI Scheduler, on the shapes of KAI's action benchmarks and on reclaim for one large gang.
 
-Usage: python bench/actions.py [RUNS]
+Usage: [ALIQUOT_KAI=FOLDER] python bench/actions.py [RUNS]
 
-Each time is a median, and covers building the engine's state from records and deciding. KAI's times are its own
-published ones, from other machines, less the 100 ms that its timed loop spends waiting.
+A time covers building the state from records and deciding. The folder has KAI's compiled benchmarks, `actions.test` and
+`reclaim.test`, which then take turns with Aliquot. Without it KAI's published times, from other machines, are shown.
+Either way the 100 ms that its timed loop spends waiting are taken off.
 """
 
-import gc
+import os
+import re
+import subprocess
 import sys
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from statistics import median
-from typing import NamedTuple
 
-from aliquot.engine.engine import Engine
-from aliquot.model.cards import MILLION, WHOLE_CARD, Ask, Card, Grant
-from aliquot.model.devices import Pool, PoolId
-from aliquot.model.jobs import Job, Part
-from aliquot.model.nodes import Node
-from aliquot.model.pods import Pod, Shape, State
-from aliquot.model.policy import Options
-from aliquot.model.queues import Allowance, Queue
+from shapes import SHAPES, Case, large_gang, measure
 
-CARDS = 8
-MIB = 81000
+KAI_FOLDER = os.environ.get("ALIQUOT_KAI")
+KAI_WAIT_MS = 100
+KAI = {  # its name for each shape, and its published time
+    "Allocate, small": ("AllocateAction_SmallCluster", 107.9),
+    "Allocate, medium": ("AllocateAction_MediumCluster", 135.1),
+    "Allocate, large": ("AllocateAction_LargeCluster", 211.5),
+    "Reclaim, small": ("ReclaimAction_SmallCluster", 102.8),
+    "Reclaim, medium": ("ReclaimAction_MediumCluster", 105.6),
+    "Preempt, small": ("PreemptAction_SmallCluster", 103.7),
+    "Preempt, medium": ("PreemptAction_MediumCluster", 112.8),
+    "Consolidation, small": ("ConsolidationAction_SmallCluster", 113.3),
+    "Consolidation, medium": ("ConsolidationAction_MediumCluster", 200.8),
+    "Full cycle, small": ("FullSchedulingCycle_SmallCluster", 105.1),
+    "Full cycle, medium": ("FullSchedulingCycle_MediumCluster", 118.9),
+    "Full cycle, large": ("FullSchedulingCycle_LargeCluster", 156.6),
+    "Many queues": ("ManyQueues_MediumCluster", 139.0),
+    "Gangs": ("GangScheduling_MediumCluster", 156.5),
+}
+KAI_LARGE_GANG = {10: 105.2, 50: 130.7, 100: 213.4, 200: 728.0, 500: 1380.0, 1000: 76300.0}
+KAI_PATIENCE_MS = 20_000  # a benchmark that takes longer is run once
 MOST_GROWTH = 15
 
 
-class Case(NamedTuple):
-    nodes: list[Node]
-    queues: list[Queue]
-    pods: list[Pod]
-    placed: int  # the right outcome: a benchmark that decides wrongly measures nothing
-    evicted: int = 0
-    pools: Mapping[PoolId, Pool] = {}
+def run_kai(program: str, name: str) -> float:
+    flags = ["-test.run=^$", f"-test.bench=^Benchmark{name}$", "-test.timeout=0"]
+    flags += ["-test.benchtime=3x" if program == "actions.test" else "-test.benchtime=1x"]
+    output = subprocess.run([Path(KAI_FOLDER or "") / program, *flags], capture_output=True, text=True, check=True)
+    return float(re.findall(r"([0-9.]+) ns/op", output.stdout)[-1]) / 1e6
 
 
-def fleet(count: int) -> list[Node]:
-    return [
-        Node(f"n{at}", {"pods": 110}, tuple(Card(f"GPU-{at}-{card}", card, "A100", MIB) for card in range(CARDS)))
-        for at in range(count)
-    ]
+def spread(times: list[float]) -> str:
+    digits = int(median(times) < 20)
+    return f"{median(times):.{digits}f}" + f" ({min(times):.{digits}f} to {max(times):.{digits}f})" * (len(times) > 1)
 
 
-def queue(name: str, quota: int, parent: str | None = None, weight: int = 1) -> Queue:
-    return Queue(
-        name, parent, allowances=(Allowance(quota * MILLION, None, weight * MILLION), Allowance(), Allowance())
-    )
-
-
-def task(name: str, job: Job, cards: int = 1) -> Pod:
-    return Pod(name, "bench", name, Shape((("pods", 1),), (Ask(cards, WHOLE_CARD),)), ("main",), priority=50, job=job)
-
-
-def started(pod: Pod, number: int, nodes: int) -> Pod:
-    grant = Grant(f"GPU-{number % nodes}-{number // nodes}", MIB, 100)
-    return pod.placed(f"n{number % nodes}", {"main": (grant,)}, State.RUNNING, 0.0)
-
-
-def shape(nodes: int, jobs: int, running_every: int = 0, leaves: int = 4, parents: int = 2, tasks: int = 1) -> Case:
-    total = nodes * CARDS
-    parent_of = (lambda leaf: leaf // 2) if leaves == 4 else (lambda leaf: leaf % parents)
-    queues = [queue(f"p{at}", total // parents) for at in range(parents)]
-    queues += [queue(f"q{at}", total // leaves, f"p{parent_of(at)}") for at in range(leaves)]
-    pods = []
-    for number in range(jobs):
-        name = f"j{number}"
-        job = Job(name * (tasks > 1), name * (tasks > 1), f"q{number % leaves}", root=Part(min_pods=tasks))
-        new = [task(f"{name}-{at}", job) for at in range(tasks)]
-        pods += [started(new[0], number, nodes)] if running_every and number % running_every == 0 else new
-    return Case(fleet(nodes), queues, pods, sum(pod.node is None for pod in pods))
-
-
-def large_gang(nodes: int, size: int) -> Case:
-    borrower, gang = Job(queue="borrower"), Job("gang", "gang", "owner", root=Part(min_pods=size))
-    pods = [started(task(f"j{number}", borrower), number, nodes) for number in range(CARDS * nodes)]
-    pods += [task(f"gang-{at}", gang, CARDS) for at in range(size)]
-    queues = [queue("borrower", 0, weight=0), queue("owner", CARDS * max(nodes, size), weight=0)]
-    return Case(fleet(nodes), queues, pods, *((size, CARDS * size) if size <= nodes else (0, 0)))
-
-
-def measure(case: Case, runs: int) -> tuple[float, int]:
-    """Milliseconds, and searches for victims."""
-    times = []
+def race(
+    build: Callable[[], Case], runs: int, program: str, name: str, published: float, target: int
+) -> tuple[str, float, bool]:
+    """The cells of a row, Aliquot's time, and whether it is `target` times as fast."""
+    ours, theirs = [], [] if KAI_FOLDER else [published - KAI_WAIT_MS]
     for _ in range(runs):
-        gc.collect()
-        begun = time.perf_counter()
-        engine = Engine(Options())
-        engine.set_pools(case.pools)
-        for node in case.nodes:
-            engine.set_node(node)
-        engine.set_queues({each.name: each for each in case.queues})
-        for pod in case.pods:
-            engine.set_pod(pod)
-        decided = engine.decide(1000.0)
-        times.append(1000 * (time.perf_counter() - begun))
-        placed = len(decided.placements) + sum(len(clearance.nominees) for clearance in decided.clearances)
-        outcome = placed, sum(len(clearance.evictions) for clearance in decided.clearances)
-        if outcome != (case.placed, case.evicted):
-            sys.exit(f"placed and evicted {outcome}, not {case.placed, case.evicted}")
-    return median(times), engine.victim_searches
-
-
-# Aliquot has no separate actions: it takes each job as far as it can go. So where KAI times only an action that finds
-# nothing to do, Aliquot's time includes placing the waiting jobs.
-SHAPES: list[tuple[str, Callable[[], Case], float]] = [
-    ("Allocate, small", lambda: shape(10, 50), 107.9),
-    ("Allocate, medium", lambda: shape(50, 200), 135.1),
-    ("Allocate, large", lambda: shape(100, 500), 211.5),
-    ("Reclaim, small", lambda: shape(10, 50, 1), 102.8),
-    ("Reclaim, medium", lambda: shape(50, 200, 1), 105.6),
-    ("Preempt, small", lambda: shape(10, 50, 2), 103.7),
-    ("Preempt, medium", lambda: shape(50, 200, 2), 112.8),
-    ("Consolidation, small", lambda: shape(10, 50, 2), 113.3),
-    ("Consolidation, medium", lambda: shape(50, 200, 2), 200.8),
-    ("Full cycle, small", lambda: shape(10, 50, 2), 105.1),
-    ("Full cycle, medium", lambda: shape(50, 200, 2), 118.9),
-    ("Full cycle, large", lambda: shape(100, 500, 2), 156.6),
-    ("Many queues", lambda: shape(50, 200, leaves=20, parents=5), 139.0),
-    ("Gangs", lambda: shape(50, 100, tasks=4), 156.5),
-]
-KAI_LARGE_GANG = {10: 105.2, 50: 130.7, 100: 213.4, 200: 728.0, 500: 1380.0, 1000: 76300.0}
+        ours.append(measure(build(), 1)[0])
+        if KAI_FOLDER and max(theirs, default=0) < KAI_PATIENCE_MS:
+            theirs.append(run_kai(program, name) - KAI_WAIT_MS)
+    ratio = median(theirs) / median(ours)
+    verdict = f"{target}: {'met' if ratio >= target else 'missed'}" if target else ""
+    return f"{spread(ours)} | {spread(theirs)} | {ratio:.1f} | {verdict}", median(ours), ratio >= target
 
 
 def main() -> int:
-    runs = int(sys.argv[1]) if len(sys.argv) > 1 else 5
-    print("| Shape | Nodes | Pods placed | Aliquot, ms | KAI, ms |\n| --- | --- | --- | --- | --- |")
-    for name, build, kai in SHAPES:
-        case = build()
-        print(f"| {name} | {len(case.nodes)} | {case.placed} | {measure(case, runs)[0]:.0f} | {kai - 100:.0f} |")
-    print("\n| Nodes | Evictions | Aliquot, ms | KAI, ms | A hopeless gang, ms | Its searches |\n" + "| --- " * 6 + "|")
-    times, searches = {}, 0
-    for nodes, kai in KAI_LARGE_GANG.items():
-        times[nodes], _ = measure(large_gang(nodes, nodes // 2), runs)
-        hopeless, searched = measure(large_gang(nodes, nodes + 1), runs)
-        searches += searched
-        print(
-            f"| {nodes} | {4 * nodes} | {times[nodes]:.0f} | {kai - 100:.0f} | {hopeless:.0f} | {searched} |",
-            flush=True,
-        )
+    runs, met = int(sys.argv[1]) if len(sys.argv) > 1 else 5, []
+    columns = f"Aliquot, ms | KAI{'' if KAI_FOLDER else ', as published'}, ms | Times as fast | Target"
+    print(f"| Shape | Nodes | Pods placed | {columns} |\n" + "| --- " * 7 + "|")
+    for name, build in SHAPES.items():
+        cells, _, is_met = race(build, runs, "actions.test", *KAI[name], 2 if "large" in name else 1)
+        met.append(is_met)
+        print(f"| {name} | {len(build().nodes)} | {build().placed} | {cells} |", flush=True)
+    print(f"\n| Nodes | Evictions | {columns} | A hopeless gang, ms | Its searches |\n" + "| --- " * 8 + "|")
+    times = {}
+    for nodes, published in KAI_LARGE_GANG.items():
+        build, name = partial(large_gang, nodes, nodes // 2), f"ReclaimLargeJobs_{nodes}Node"
+        cells, times[nodes], is_met = race(build, runs, "reclaim.test", name, published, 5 * (nodes >= 500))
+        hopeless, searches = measure(large_gang(nodes, nodes + 1), runs)
+        met.append(is_met and not searches)
+        print(f"| {nodes} | {4 * nodes} | {cells} | {hopeless:.0f} | {searches} |", flush=True)
     growth = {nodes: times[10 * nodes] / times[nodes] for nodes in times if 10 * nodes in times}
     print("\nFor 10 times the nodes: " + ", ".join(f"{ratio:.1f} times from {n}" for n, ratio in growth.items()))
-    missed = max(growth.values()) > MOST_GROWTH or searches > 0
-    print("Targets missed." if missed else "All targets met.")
-    return missed
+    met.append(max(growth.values()) <= MOST_GROWTH)
+    print("All targets met." if all(met) else "Targets missed.")
+    return not all(met)
 
 
 if __name__ == "__main__":

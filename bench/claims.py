@@ -9,8 +9,8 @@ and covers building the engine's state from records and deciding, with the selec
 import sys
 from statistics import median
 
-from actions import MIB, SHAPES, Case, measure
 from msgspec import structs
+from shapes import MIB, SHAPES, Case, measure
 
 from aliquot.manifests.dra.gpus import NVIDIA, with_cards
 from aliquot.manifests.dra.node_cards import with_published_cards
@@ -51,7 +51,7 @@ def main() -> int:
     runs = int(sys.argv[1]) if len(sys.argv) > 1 else 9
     print("| Shape | Pods placed | Plain, ms | Claims, ms | Ratio |\n" + "| --- " * 5 + "|")
     worst = 0.0
-    for name, build, _ in (entry for entry in SHAPES if entry[0].startswith("Allocate")):
+    for name, build in (entry for entry in SHAPES.items() if entry[0].startswith("Allocate")):
         pairs = [(measure(build(), 1)[0], measure(by_claims(build()), 1)[0]) for _ in range(runs)]
         plain, claims = map(median, zip(*pairs, strict=True))
         worst = max(worst, claims / plain)

@@ -11,8 +11,8 @@ import sys
 import time
 from statistics import median
 
-from actions import fleet, started, task
 from msgspec import structs
+from shapes import fleet, started, task
 
 from aliquot.engine.engine import Engine
 from aliquot.model.filters import Operator, Requirement

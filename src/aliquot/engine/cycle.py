@@ -18,7 +18,7 @@ from aliquot.engine.grounds import Reclaim
 from aliquot.engine.nominations import Nominations
 from aliquot.engine.protection import Protection
 from aliquot.engine.reservation import Reservation
-from aliquot.engine.seating import keeps_its_promises, seat
+from aliquot.engine.seating import give_back, seat
 from aliquot.engine.topology import Topology
 from aliquot.engine.waiting import need_of
 from aliquot.engine.world import World
@@ -276,20 +276,12 @@ class Cycle:
             self.evicting.forget()
             if not made:
                 return False
-            displaced = [pod for lot in lots if not self._give_back(lot) for pod in lot]
+            displaced = [pod for lot in lots if not give_back(world, lot) for pod in lot]
             self.nominations.displace(displaced)
             self._docket.overturn(displaced)
             self._to_review = True
             self._freed |= bool(displaced)
             return trial.keep()
-
-    def _give_back(self, lot: list[Pod]) -> bool:
-        with self._world.what_if() as trial:
-            for pod in lot:
-                self._world.put(pod)
-            crew = self._world.crews[lot[0].job_key]
-            whole = crew.stands(crew.job.root, crew.placed)
-            return whole and all(keeps_its_promises(self._world, pod.node) for pod in lot) and trial.keep()
 
     def _evict_for(self, crew: Crew, demand: Amounts) -> bool:
         if not self._may_evict(crew, crew.job.evicts_from):

@@ -161,3 +161,13 @@ def only(world: World, node: str) -> Mask:
     if world.ledger.node(node):
         mask[world.ledger.account(node).row] = True
     return mask
+
+
+def give_back(world: World, lot: list[Pod]) -> bool:
+    """Return their promised room to pods of one job that lost it, if all of it is still there."""
+    with world.what_if() as trial:
+        for pod in lot:
+            world.put(pod)
+        crew = world.crews[lot[0].job_key]
+        whole = crew.stands(crew.job.root, crew.placed)
+        return whole and all(keeps_its_promises(world, pod.node) for pod in lot) and trial.keep()

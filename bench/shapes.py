@@ -1,0 +1,115 @@
+"""The clusters of the KAI Scheduler's action benchmarks, as the engine's records, and the timing of one."""
+
+import gc
+import sys
+import time
+from collections.abc import Callable, Mapping
+from statistics import median
+from typing import NamedTuple
+
+from aliquot.engine.engine import Engine
+from aliquot.model.cards import MILLION, WHOLE_CARD, Ask, Card, Grant
+from aliquot.model.devices import Pool, PoolId
+from aliquot.model.jobs import Job, Part
+from aliquot.model.nodes import Node
+from aliquot.model.pods import Pod, Shape, State
+from aliquot.model.policy import Options
+from aliquot.model.queues import Allowance, Queue
+
+CARDS = 8
+MIB = 81000
+
+
+class Case(NamedTuple):
+    nodes: list[Node]
+    queues: list[Queue]
+    pods: list[Pod]
+    placed: int  # the right outcome: a benchmark that decides wrongly measures nothing
+    evicted: int = 0
+    pools: Mapping[PoolId, Pool] = {}
+
+
+def fleet(count: int) -> list[Node]:
+    return [
+        Node(f"n{at}", {"pods": 110}, tuple(Card(f"GPU-{at}-{card}", card, "A100", MIB) for card in range(CARDS)))
+        for at in range(count)
+    ]
+
+
+def queue(name: str, quota: int, parent: str | None = None, weight: int = 1) -> Queue:
+    return Queue(
+        name, parent, allowances=(Allowance(quota * MILLION, None, weight * MILLION), Allowance(), Allowance())
+    )
+
+
+def task(name: str, job: Job, cards: int = 1) -> Pod:
+    return Pod(name, "bench", name, Shape((("pods", 1),), (Ask(cards, WHOLE_CARD),)), ("main",), priority=50, job=job)
+
+
+def started(pod: Pod, number: int, nodes: int) -> Pod:
+    grant = Grant(f"GPU-{number % nodes}-{number // nodes}", MIB, 100)
+    return pod.placed(f"n{number % nodes}", {"main": (grant,)}, State.RUNNING, 0.0)
+
+
+def shape(nodes: int, jobs: int, running_every: int = 0, leaves: int = 4, parents: int = 2, tasks: int = 1) -> Case:
+    total = nodes * CARDS
+    parent_of = (lambda leaf: leaf // 2) if leaves == 4 else (lambda leaf: leaf % parents)
+    queues = [queue(f"p{at}", total // parents) for at in range(parents)]
+    queues += [queue(f"q{at}", total // leaves, f"p{parent_of(at)}") for at in range(leaves)]
+    pods = []
+    for number in range(jobs):
+        name = f"j{number}"
+        job = Job(name * (tasks > 1), name * (tasks > 1), f"q{number % leaves}", root=Part(min_pods=tasks))
+        new = [task(f"{name}-{at}", job) for at in range(tasks)]
+        pods += [started(new[0], number, nodes)] if running_every and number % running_every == 0 else new
+    return Case(fleet(nodes), queues, pods, sum(pod.node is None for pod in pods))
+
+
+def large_gang(nodes: int, size: int) -> Case:
+    borrower, gang = Job(queue="borrower"), Job("gang", "gang", "owner", root=Part(min_pods=size))
+    pods = [started(task(f"j{number}", borrower), number, nodes) for number in range(CARDS * nodes)]
+    pods += [task(f"gang-{at}", gang, CARDS) for at in range(size)]
+    queues = [queue("borrower", 0, weight=0), queue("owner", CARDS * max(nodes, size), weight=0)]
+    return Case(fleet(nodes), queues, pods, *((size, CARDS * size) if size <= nodes else (0, 0)))
+
+
+def measure(case: Case, runs: int) -> tuple[float, int]:
+    """Milliseconds, and searches for victims."""
+    times = []
+    for _ in range(runs):
+        gc.collect()
+        begun = time.perf_counter()
+        engine = Engine(Options())
+        engine.set_pools(case.pools)
+        for node in case.nodes:
+            engine.set_node(node)
+        engine.set_queues({each.name: each for each in case.queues})
+        for pod in case.pods:
+            engine.set_pod(pod)
+        decided = engine.decide(1000.0)
+        times.append(1000 * (time.perf_counter() - begun))
+        placed = len(decided.placements) + sum(len(clearance.nominees) for clearance in decided.clearances)
+        outcome = placed, sum(len(clearance.evictions) for clearance in decided.clearances)
+        if outcome != (case.placed, case.evicted):
+            sys.exit(f"placed and evicted {outcome}, not {case.placed, case.evicted}")
+    return median(times), engine.victim_searches
+
+
+# Aliquot has no separate actions: it takes each job as far as it can go. So where KAI times only an action that finds
+# nothing to do, Aliquot's time includes placing the waiting jobs.
+SHAPES: dict[str, Callable[[], Case]] = {
+    "Allocate, small": lambda: shape(10, 50),
+    "Allocate, medium": lambda: shape(50, 200),
+    "Allocate, large": lambda: shape(100, 500),
+    "Reclaim, small": lambda: shape(10, 50, 1),
+    "Reclaim, medium": lambda: shape(50, 200, 1),
+    "Preempt, small": lambda: shape(10, 50, 2),
+    "Preempt, medium": lambda: shape(50, 200, 2),
+    "Consolidation, small": lambda: shape(10, 50, 2),
+    "Consolidation, medium": lambda: shape(50, 200, 2),
+    "Full cycle, small": lambda: shape(10, 50, 2),
+    "Full cycle, medium": lambda: shape(50, 200, 2),
+    "Full cycle, large": lambda: shape(100, 500, 2),
+    "Many queues": lambda: shape(50, 200, leaves=20, parents=5),
+    "Gangs": lambda: shape(50, 100, tasks=4),
+}
