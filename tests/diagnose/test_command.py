@@ -48,6 +48,12 @@ def test_the_example_reads_as_the_manual_shows_it_without_the_agents_extra():
     assert "no reads ran" in report
 
 
+def test_a_reply_that_is_almost_json_is_named_and_not_taken_for_a_log(tmp_path):
+    (tmp_path / "pod.yaml").write_text((EXAMPLE / "pod.yaml").read_text())
+    (tmp_path / "metrics.json").write_text((EXAMPLE / "metrics.json").read_text().rstrip()[:-1] + ",}")
+    assert "metrics.json: not JSON" in printed(tmp_path)
+
+
 def test_a_folder_contacts_nothing_whatever_flags_come_with_it(monkeypatch):
     def forbidden(*_, **__):
         raise AssertionError("it reached out")

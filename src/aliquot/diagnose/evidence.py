@@ -84,7 +84,7 @@ class Evidence:
         try:
             if path.stat().st_size > (_MISNAMED_BYTES if is_log else MAX_DATA_BYTES):
                 raise InputError(f"{path}: larger than the limit of {MAX_DATA_BYTES >> 20} MiB")
-            values = _json_values(read_text(str(path)))
+            values, fault = _json_values(read_text(str(path)))
             if [value for value in values if self._add_value(self.name_of(path), value)]:
                 return True
             documents = list(read_documents([str(path)], lambda _: None))
@@ -95,6 +95,8 @@ class Evidence:
         known = [document for document in documents if document.kind in _KINDS]
         for document in known:
             self.documents[document.kind].append(document)
+        if fault and not known and path.suffix == ".json":
+            raise InputError(f"{path}: not JSON: {fault}")
         is_empty_list = any(isinstance(value, dict) and value.get("items") == [] for value in values)
         return bool(known) or is_empty_list
 
@@ -142,8 +144,8 @@ def read_folder(folder: Path) -> Evidence:
     return evidence
 
 
-def _json_values(text: str) -> list[Any]:
-    """Several, where replies were appended to one file. None if it is not JSON."""
+def _json_values(text: str) -> tuple[list[Any], str]:
+    """Several, where replies were appended to one file. If it is not JSON: none, and why."""
     decoder, values, text = json.JSONDecoder(), list[Any](), text.strip()
     at, blank = 0, re.compile(r"\s*")
     try:
@@ -151,9 +153,9 @@ def _json_values(text: str) -> list[Any]:
             value, at = decoder.raw_decode(text, at)
             values.append(value)
             at = gap.end() if (gap := blank.match(text, at)) else at
-    except (ValueError, RecursionError):
-        return []
-    return values
+    except (ValueError, RecursionError) as error:
+        return [], str(error)
+    return values, ""
 
 
 def _receipt(name: str, value: dict[str, Any]) -> Receipt:
