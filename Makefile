@@ -2,12 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: run test lint shim bench lock
+.PHONY: run test lint shim browser bench lock
 
 run: .venv/.installed
 	@$(BIN)/aliquot plan examples/
 
-test: lint shim
+test: lint shim browser
 	$(BIN)/pytest -n 3 --dist loadfile
 
 lint: .venv/.installed-dev
@@ -20,7 +20,15 @@ lint: .venv/.installed-dev
 shim: .venv/.installed-dev
 	$(BIN)/python shim/build.py
 
+# The dashboard's tests drive the system's Chromium. Without one they skip, unless CI=true.
+browser:
+	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null || command -v google-chrome >/dev/null \
+		|| { echo "Installing Chromium with apt-get" >&2; [ "$$(id -u)" = 0 ] || sudo="sudo -n"; \
+		$$sudo apt-get -qq update && $$sudo apt-get -qq install --no-install-recommends chromium >/dev/null; } \
+		|| echo "Chromium could not be installed" >&2
+
 bench: shim
+	$(BIN)/python bench/seeing.py
 	$(BIN)/python bench/actions.py
 	$(BIN)/python bench/claims.py
 	$(BIN)/python bench/files.py

@@ -1,7 +1,7 @@
 import json
 
 from aliquot.cluster.repack import make_repack
-from aliquot.model.policy import Options
+from aliquot.model.policy import Options, Policy
 from tests.support.objects import granted, labelled_node, node, owned_by, pod
 from tests.support.planning import NOW, Result, inputs_of, run
 from tests.support.remote import divided, mig_node, server, using
@@ -9,7 +9,7 @@ from tests.support.teams import queue, running
 
 
 def repack(*objects):
-    result = Result(json.loads(json.dumps(make_repack(inputs_of(objects), NOW, Options()).as_json())))
+    result = Result(json.loads(json.dumps(make_repack(inputs_of(objects), NOW, Options(Policy.BINPACK)).as_json())))
     return result, result.json["repack"]
 
 
@@ -84,6 +84,7 @@ def test_servers_and_mig_count_as_physical_cards():
 
 
 def test_the_table_ends_with_what_is_freed():
-    objects = [node("a", 16000), node("b", 16000), granted("x", "a-0", 4000), granted("y", "b-0", 4000)]
+    sizes = {"a": 7000, "b": 6000, "c": 3000}
+    objects = [item for name, mib in sizes.items() for item in (node(name, 16000), granted(name, f"{name}-0", mib))]
     done = run("plan", "--repack", "-", input=json.dumps(objects))
-    assert "would free 1 card (2 in use, then 1) and 1 node" in done.stdout.splitlines()[-1]
+    assert "would free 2 cards (3 in use, then 1) and 2 nodes" in done.stdout.splitlines()[-1]

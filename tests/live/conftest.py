@@ -1,11 +1,16 @@
+import json
+from urllib.parse import urlencode
+
 import pytest
 
+from aliquot.sandbox.children import Child, free_ports
 from aliquot.sandbox.control_plane import ControlPlane
 from aliquot.sandbox.programs import install, install_programs
 from tests.support.cluster import Cluster, Scheduler
 from tests.support.conda import installed
 from tests.support.proxy import Proxy
 from tests.support.rig import Rig
+from tests.support.scrape import get
 
 
 @pytest.fixture(scope="session")
@@ -74,3 +79,27 @@ def rig(make_rig):
     rig.start_agent("--recovery-seconds=2")
     rig.start_kubelet()
     return rig
+
+
+@pytest.fixture
+def start_prometheus(prometheus_programs, tmp_path):
+    started = []
+
+    def start(*jobs, rules):
+        """Returns a function that answers a query."""
+        address = f"127.0.0.1:{free_ports(1)[0]}"
+        intervals = {"scrape_interval": "500ms", "evaluation_interval": "500ms"}
+        config = tmp_path / "prometheus.json"
+        config.write_text(
+            json.dumps({"global": intervals, "rule_files": list(map(str, rules)), "scrape_configs": jobs})
+        )
+        flags = [f"--config.file={config}", f"--storage.tsdb.path={tmp_path}/data", f"--web.listen-address={address}"]
+        started.append(Child("prometheus", [prometheus_programs / "prometheus", *flags], tmp_path))
+        started[-1].wait_until(lambda: get(f"http://{address}/-/ready"))
+        return lambda query: json.loads(get(f"http://{address}/api/v1/query?{urlencode({'query': query})}"))["data"][
+            "result"
+        ]
+
+    yield start
+    for child in started:
+        child.stop(patience=0)

@@ -1,42 +1,16 @@
 """A real Prometheus scrapes the agent and the scheduler, with the recording rules loaded."""
 
-import json
 from pathlib import Path
-from urllib.parse import urlencode
 
 import pytest
 
 from aliquot.manifests.queues import queue_definition
-from aliquot.sandbox.children import Child, free_ports
 from tests.support.cluster import eventually
 from tests.support.objects import container, pod
 from tests.support.rig import NODE, working
-from tests.support.scrape import get
 from tests.support.teams import queue
 
 RULES = Path(__file__).parents[2] / "deploy" / "prometheus" / "recording-rules.yaml"
-
-
-@pytest.fixture
-def start_prometheus(prometheus_programs, tmp_path):
-    started = []
-
-    def start(*jobs):
-        """Returns a function that answers a query."""
-        address = f"127.0.0.1:{free_ports(1)[0]}"
-        intervals = {"scrape_interval": "500ms", "evaluation_interval": "500ms"}
-        config = tmp_path / "prometheus.json"
-        config.write_text(json.dumps({"global": intervals, "rule_files": [str(RULES)], "scrape_configs": jobs}))
-        flags = [f"--config.file={config}", f"--storage.tsdb.path={tmp_path}/data", f"--web.listen-address={address}"]
-        started.append(Child("prometheus", [prometheus_programs / "prometheus", *flags], tmp_path))
-        started[-1].wait_until(lambda: get(f"http://{address}/-/ready"))
-        return lambda query: json.loads(get(f"http://{address}/api/v1/query?{urlencode({'query': query})}"))["data"][
-            "result"
-        ]
-
-    yield start
-    for child in started:
-        child.stop(patience=0)
 
 
 def test_prometheus_takes_every_series_and_records_hamis_two(rig, start_scheduler, start_prometheus):
@@ -49,6 +23,7 @@ def test_prometheus_takes_every_series_and_records_hamis_two(rig, start_schedule
     query = start_prometheus(
         {"job_name": "plain", "static_configs": [{"targets": [rig.host.address, scheduler.address]}]},
         {"job_name": "clashing", "static_configs": [{"targets": [rig.host.address], "labels": own}]},
+        rules=[RULES],
     )
     uuid = rig.cluster.grants("chat")["llamacpp"][0]["uuid"]
     selector = f'namespace_name="default",pod_name="chat",container_name="llamacpp",node="{NODE}"'

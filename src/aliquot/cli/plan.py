@@ -12,7 +12,6 @@ from aliquot.cli.common import (
     KubeconfigOption,
     NoEvictionsOption,
     OutputOption,
-    PolicyOption,
     note,
     print_json,
 )
@@ -24,7 +23,9 @@ from aliquot.model.policy import GPU_DRIVERS, Options, Policy
 def plan(
     paths: PathsArgument = None,
     output: OutputOption = Format.TABLE,
-    policy: PolicyOption = Policy.DEFAULT,
+    policy: Annotated[
+        Policy | None, typer.Option(help="How to choose among the places where a pod fits. With --repack: binpack.")
+    ] = None,
     live: LiveOption = False,
     repack: Annotated[
         bool, typer.Option("--repack", help="Place the running GPU pods afresh, and show what that would free.")
@@ -43,6 +44,7 @@ def plan(
     if not paths and not live:
         raise InputError("give a file, a folder, - for standard input, or --live")
     inputs, clock = read_inputs(paths, now, kubeconfig, context, live=live)
+    policy = policy or (Policy.BINPACK if repack else Policy.DEFAULT)
     options = Options(policy, not no_evictions, gpu_drivers=tuple(gpu_driver or GPU_DRIVERS))
     result = (make_repack if repack else make_plan)(inputs, clock, options, fair_over_time=fair_over_time)
     if output is Format.JSON:
@@ -51,4 +53,4 @@ def plan(
         from aliquot.cli.plan_table import print_plan, print_repack
 
         print_repack(result) if isinstance(result, Repack) else print_plan(result)
-    note(f"note: planned {AS_IF_INSTALLED}")
+    note(f"note: planned {AS_IF_INSTALLED}" + f"; repacked with --policy {policy}" * repack)

@@ -31,4 +31,4 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[Text
 
 
 def amount(cards: float | None) -> str:
-    return "none" if cards is None else f"{cards:g}"
+    return "none" if cards is None else f"{round(cards, 3):g}"

@@ -1,6 +1,7 @@
 """Why one pod waits, and what would let it run. The records are the JSON that `why` prints."""
 
 import difflib
+import re
 from collections.abc import Iterator
 from datetime import datetime
 
@@ -30,6 +31,7 @@ from aliquot.model.refusals import Reason, Refusal
 
 MOST_NAMED = 20
 _CLOSEST_NODES = 5
+_BEST = re.compile(r"the (?:best|largest) node, ([^ ]+),")  # which it need not be, where each node has its line
 _MEASURED = (Reason.GPU_MEMORY, Reason.GPU_CORES, Reason.CPU, Reason.MEMORY, Reason.POD_COUNT, Reason.RESOURCE)
 
 
@@ -194,7 +196,9 @@ def _node_groups(engine: Engine, pod: Pod, verdicts: list[Verdict]) -> Iterator[
         for refusal in closest:
             refusal = structs.replace(refusal, subject=allocated) if reason is Reason.CLAIM_NODE else refusal
             numbers = (refusal.wanted, refusal.available) if reason in _MEASURED else (None, None)
-            figures.append(NodeFigures(refusal.node or "", describe_shortfall(local, refusal), *numbers))
+            figures.append(
+                NodeFigures(refusal.node or "", _BEST.sub(r"\1", describe_shortfall(local, refusal)), *numbers)
+            )
         yield NodeGroup(reason.value, nodes, figures)
 
 

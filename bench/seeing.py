@@ -1,0 +1,80 @@
+"""How long `why`, `plan --repack` and the dashboard's picture take on 1,000 nodes, beside a plain plan of the same."""
+
+import asyncio
+import json
+import random
+import sys
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from aliquot.cluster.plan import make_plan
+from aliquot.cluster.readings import Readings, parse_page
+from aliquot.cluster.repack import make_repack
+from aliquot.cluster.why import explain
+from aliquot.engine.engine import Engine
+from aliquot.manifests import kinds
+from aliquot.model.policy import Options, Policy
+from aliquot.scheduler.dashboard.picture import take_picture
+from aliquot.scheduler.tracker import Tracker
+from tests.support.objects import granted, node, pod, with_meta
+from tests.support.planning import NOW, inputs_of
+
+NODES, CARDS = 1000, 8
+
+
+def timed(name, work):
+    began = time.process_time()
+    result = work()
+    print(f"{name:32} {time.process_time() - began:6.2f} s of CPU")
+    return result
+
+
+def agent_page(pods):
+    return "\n".join(
+        f'aliquot_container_gpu_{series}{{container="main",namespace="default",pod="{name}",uuid="GPU-{card}"}} {value}'
+        for name, card in pods
+        for series, value in (("memory_used_bytes", "3.1e+09"), ("utilization_ratio", "0.4"))
+    )
+
+
+async def dashboard(objects, places):
+    tracker = Tracker(Engine(Options()), frozenset({"aliquot"}))
+    for item in objects:
+        raw = json.dumps(with_meta(item, uid=item["metadata"]["name"])).encode()
+        tracker.pod_changed(raw) if item["kind"] == "Pod" else tracker.object_changed(kinds.NODE, raw)
+    tracker.decide(100)
+    pages = {name: agent_page(pods) for name, pods in places.items()}
+    readings = timed("reading the agents' pages", lambda: {name: parse_page(page) for name, page in pages.items()})
+    began, longest = time.process_time(), 0.0
+    taking = asyncio.create_task(take_picture(tracker, Readings(readings, {}), [], leads=True))
+    while not taking.done():
+        step = time.thread_time()
+        await asyncio.sleep(0.001)
+        longest = max(longest, time.thread_time() - step)
+    print(f"{'a picture for the dashboard':32} {time.process_time() - began:6.2f} s of CPU", end="")
+    print(f", {longest * 1000:.0f} ms at a time at most, {len(taking.result().gzipped) >> 10} KiB to send")
+
+
+def main():
+    chance = random.Random(1)
+    places = {
+        f"n{at}": [(f"job-{at}-{card}-{n}", f"n{at}-{card}") for card in range(CARDS) for n in range(2)]
+        for at in range(NODES)
+    }
+    objects = [node(name, *[80000] * CARDS) for name in places]
+    objects += [granted(*each, chance.randrange(10, 40) * 1000, cpu=2) for pods in places.values() for each in pods]
+    objects += [pod("waits", gpu=2, mem=70000)]
+    print(f"{NODES} nodes, {NODES * CARDS} cards, {len(objects) - NODES} pods")
+    inputs = [inputs_of(objects) for _ in range(3)]
+    timed("plan", lambda: make_plan(inputs[0], NOW, Options()))
+    answer = timed("why", lambda: explain(inputs[1], kinds.Ref(kinds.POD, "default", "waits"), NOW, Options()))
+    print(*(f"  {change.message}" for change in answer.changes), sep="\n")
+    repack = timed("plan --repack", lambda: make_repack(inputs[2], NOW, Options(Policy.BINPACK)))
+    print(f"  frees {repack.cards.freed} cards and {repack.nodes.freed} nodes; {len(repack.different)} differences")
+    asyncio.run(dashboard(objects, places))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,68 @@
+# docs/monitoring.md says what to do about each. They need honor_labels, and no particular job names.
+groups:
+  - name: aliquot
+    rules:
+      - alert: AliquotNoLeader
+        expr: absent(aliquot_scheduler_leader == 1)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No Aliquot scheduler leads, so no GPU pod is placed.
+      - alert: AliquotWebhookUnreachable
+        expr: sum(increase(apiserver_admission_webhook_rejection_count{name=~".*aliquot\\.io", error_type="calling_webhook_error"}[5m])) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The API server cannot call Aliquot's webhook, so GPU pods cannot be created.
+      - alert: AliquotAgentDown
+        expr: |
+          count by (node) (last_over_time(aliquot_gpu_healthy[6h]))
+            and count by (node) (aliquot_gpu_granted_containers)
+            unless count by (node) (aliquot_gpu_healthy)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The agent on {{ $labels.node }} no longer reports, so no GPU container starts there.
+      - alert: AliquotCardUnhealthy
+        expr: aliquot_gpu_healthy == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The card {{ $labels.uuid }} on {{ $labels.node }} is out of service.
+      - alert: AliquotCardOverfilled
+        expr: aliquot_gpu_memory_granted_bytes > aliquot_gpu_memory_offered_bytes
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The pods on card {{ $labels.index }} of {{ $labels.node }} hold more memory than it offers.
+      - alert: AliquotBindsFailing
+        expr: |
+          sum(rate(aliquot_scheduler_binds_total{outcome=~"refused|unknown"}[10m]))
+            / sum(rate(aliquot_scheduler_binds_total[10m])) > 0.2
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of Aliquot's Bindings fail."
+      - alert: AliquotSchedulerBehind
+        expr: sum(aliquot_scheduler_pending_pods{reason="NotTried"}) > 100
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} pods have not been tried yet."
+      - alert: AliquotStartsRefused
+        expr: sum by (reason) (increase(aliquot_agent_refused_starts_total[10m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Agents keep refusing to start containers, for {{ $labels.reason }}.
+      - alert: AliquotQueueStarved
+        expr: max by (queue) (aliquot_queue_gpu_fair_share_cards - aliquot_queue_gpu_allocated_cards) >= 1
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: The queue {{ $labels.queue }} has pods waiting, and is {{ $value | humanize }} cards short of its fair share.
+      - alert: AliquotSliceExhausted
+        expr: sum by (namespace, pod, container) (increase(aliquot_container_gpu_memory_refusals_total[15m])) > 0
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.container }} in {{ $labels.namespace }}/{{ $labels.pod }} was refused GPU memory beyond its grant."
