@@ -20,6 +20,9 @@ class Fault:
     hold: bool = False  # keep the request until `release` is set
     status: int | None = None  # answer this instead
     forward: bool = False  # with `status`: send the request on as well, so only its reply is lost
+    delay: float = 0.0  # seconds before it is sent on
+    hang_up: bool = False  # send it on, and close the connection without an answer
+    expire: bool = False  # make a watch ask for a version that the API server no longer has
     reached: threading.Event = field(default_factory=threading.Event)
     release: threading.Event = field(default_factory=threading.Event)
     bodies: list = field(default_factory=list)
@@ -27,7 +30,9 @@ class Fault:
 
 
 class Proxy:
-    def __init__(self, plane, folder):
+    def __init__(self, plane, folder, weather=lambda line: None):
+        """`weather` may give a fault for any request that no injected one applies to."""
+        self._weather = weather
         self.kubeconfig = folder / "proxy.kubeconfig"
         self.requests = []
         self.watches_flow = threading.Event()
@@ -66,7 +71,9 @@ class Proxy:
 
     async def _start(self):
         tls = ssl.create_default_context(cafile=self._plane.certificate)
-        self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=tls, limit=0))
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(ssl=tls, limit=0), timeout=aiohttp.ClientTimeout()
+        )
         self._runner = web.ServerRunner(web.Server(self._handle, access_log=None), shutdown_timeout=0.1)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", 0).start()
@@ -78,28 +85,36 @@ class Proxy:
     async def _handle(self, request):
         line, body = f"{request.method} {request.rel_url}", await request.read()
         self.requests.append(line)
-        fault = next((fault for fault in self._faults if fault.times and fault.match in line), Fault(""))
+        fault = next((fault for fault in self._faults if fault.times and fault.match in line), None)
+        fault = fault or self._weather(line) or Fault("")
         fault.times -= 1
         fault.bodies.append(body)
         fault.reached.set()
         if fault.hold:
             await asyncio.to_thread(fault.release.wait)
+        await asyncio.sleep(fault.delay)
         injected = fault.status and web.json_response({"message": "injected"}, status=fault.status)
         if fault.status and not fault.forward:
             return injected
         headers = {name: request.headers[name] for name in ("Authorization", "Content-Type", "Accept")}
-        url = self._plane.server + str(request.rel_url)
-        async with self._session.request(request.method, url, data=body, headers=headers) as reply:
-            fault.replies.append(reply.status)
-            if "watch=true" in line:
-                return await self._stream(request, reply)
-            content = await reply.read()
-            return injected if fault.status else web.Response(status=reply.status, body=content)
+        url = request.rel_url.update_query(resourceVersion=1) if fault.expire else request.rel_url
+        with contextlib.suppress(aiohttp.ClientError):  # the API server is down
+            target = self._plane.server + str(url)
+            async with self._session.request(request.method, target, data=body, headers=headers) as reply:
+                fault.replies.append(reply.status)
+                if "watch=true" in line:
+                    return await self._stream(request, reply)
+                content = await reply.read()
+                if not fault.hang_up:
+                    return injected if fault.status else web.Response(status=reply.status, body=content)
+        if request.transport:
+            request.transport.abort()
+        return web.Response(status=502)
 
     async def _stream(self, request, reply):
         response = web.StreamResponse(status=reply.status)
         self._watches.add(asyncio.current_task())
-        with contextlib.suppress(asyncio.CancelledError, ConnectionError):
+        with contextlib.suppress(asyncio.CancelledError, ConnectionError, aiohttp.ClientError):
             await response.prepare(request)
             async for chunk in reply.content.iter_any():
                 if not self.watches_flow.is_set():

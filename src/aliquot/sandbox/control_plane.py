@@ -68,6 +68,14 @@ class ControlPlane:
     def __exit__(self, *_: object) -> None:
         self._running.close()
 
+    def restart_api_server(self) -> None:
+        """As after a crash."""
+        api_server = self.children[1]
+        api_server.process.kill()
+        api_server.process.wait()
+        api_server.revive()
+        api_server.wait_until(partial(self._serves, "/readyz"))
+
     def _serves(self, path: str) -> bool:
         self.children[0].check()
         return answers(self.server + path, self.token, self.certificate)
@@ -128,7 +136,8 @@ class ControlPlane:
             "advertise-address": LOOPBACK,
             "secure-port": self._port,
             "endpoint-reconciler-type": "none",
-            "service-cluster-ip-range": "10.96.0.0/16",
+            # So that the API server calls a webhook's Service on loopback, and never another machine.
+            "service-cluster-ip-range": "127.96.0.0/16",
             "tls-cert-file": self.certificate,
             "tls-private-key-file": folder / "apiserver.key",
             "token-auth-file": folder / "tokens.csv",

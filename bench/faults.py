@@ -1,0 +1,85 @@
+"""The long fault run: what a separate checker saw, and the schedulers' memory over time.
+
+Usage: python -m bench.faults [MINUTES [SEED]]
+
+A new leader starts with no state, which would hide a leak. So for the last third, leaders are left alone and only
+requests and watches fail.
+"""
+
+import itertools
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+from aliquot.sandbox.programs import install_programs
+from tests.support.churn import GRACE_SECONDS
+from tests.support.storm import CARDS_PER_NODE, Storm
+
+NODES = 12
+JOBS_PER_SECOND = 2
+LEASE_SECONDS = 10
+PAUSE_SECONDS = 15
+# A gang can be caught by a change of leader, whose successor then waits out its grace, and by the next fault too.
+MOST_PARTLY_BOUND_SECONDS = 3 * (LEASE_SECONDS + 5 + GRACE_SECONDS)
+
+
+def sample(storm: Storm, seconds: float) -> None:
+    leader, report = storm.leader(), storm.report()
+    sizes = [
+        each.metric("process_resident_memory_bytes") for each in sorted(storm.schedulers, key=lambda s: s is not leader)
+    ]
+    mib = [f"{size / 2**20:.1f}" if size else "-" for size in sizes]
+    terms = sum(entry["message"] == "scheduling" for entry in storm.logs())
+    row = [f"{seconds / 60:.1f}", terms, *mib, report.get("bound", 0), report["holding"], report["waiting"]]
+    print(*(f"{cell:>11}" for cell in row), flush=True)
+
+
+def main(minutes: float = 20, seed: float = 1) -> int:
+    with (
+        tempfile.TemporaryDirectory(prefix="aliquot-") as folder,
+        Storm(
+            install_programs(),
+            Path(folder),
+            nodes=NODES,
+            jobs_per_second=JOBS_PER_SECOND,
+            lease_seconds=LEASE_SECONDS,
+            seed=seed,
+        ) as storm,
+    ):
+        print(
+            *(
+                f"{title:>11}"
+                for title in ("minute", "term", "leader MiB", "standby MiB", "bound", "holding", "waiting")
+            )
+        )
+        faults = itertools.cycle(
+            [storm.expire_watches, storm.kill_leader, storm.pause_leader, storm.restart_api_server]
+        )
+        began = time.monotonic()
+        while (seconds := time.monotonic() - began) < 60 * minutes:
+            (next(faults) if seconds < 40 * minutes else storm.expire_watches)()
+            storm.leader()
+            storm.wait(PAUSE_SECONDS)
+            sample(storm, time.monotonic() - began)
+        calm = time.monotonic()
+        settled = storm.settle()
+        print(f"\nSettled in {time.monotonic() - calm:.1f} s: {settled}")
+        filled = storm.fill_every_card()
+        print(f"Whole cards that could then be filled: {filled['running']} of {NODES * CARDS_PER_NODE}")
+        print(f"Faults: {dict(storm.faults)}")
+        logged = (entry for entry in storm.logs() if entry["message"] in ("bind failed", "evicted", "eviction stopped"))
+        print(
+            "Logged:",
+            dict(Counter(" ".join(filter(None, map(e.get, ("message", "outcome", "action")))) for e in logged)),
+        )
+        failures = [*filled["violations"], *storm.crashes()]
+        if settled["longest_partly_bound_seconds"] > MOST_PARTLY_BOUND_SECONDS:
+            failures.append(f"a gang was partly bound for more than {MOST_PARTLY_BOUND_SECONDS} s")
+    print(*failures or ["No violation"], sep="\n")
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(float, sys.argv[1:])))
