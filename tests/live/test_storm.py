@@ -7,16 +7,22 @@ from tests.support.storm import CARDS_PER_NODE, Storm
 
 def test_no_fault_overfills_a_card_or_strands_a_pod(programs, tmp_path):
     with Storm(programs, tmp_path, nodes=6, jobs_per_second=4, lease_seconds=4) as storm:
-        storm.wait(2)
-        for fault in (storm.expire_watches, storm.kill_leader, storm.pause_leader, storm.restart_api_server):
+        for fault in (storm.kill_leader, storm.pause_leader, storm.restart_api_server, storm.expire_watches):
+            storm.wait(1)
             fault()
-        storm.leader()
-        storm.wait(2)
+        storm.wait(1)
         settled = storm.settle()
         filled = storm.fill_every_card()
         assert (filled["violations"], storm.crashes()) == ([], [])
         assert filled["running"] == 6 * CARDS_PER_NODE
         assert settled["bound"] > 20
+        assert any("too old resource version: 1 " in entry.get("error", "") for entry in storm.logs())
+
+
+def test_a_busy_api_server_does_not_end_a_scheduler_that_is_starting(cluster, proxy, start_scheduler):
+    faults = [proxy.inject(f"/{kind}?limit=1", status=status) for kind, status in (("nodes", 429), ("pods", 500))]
+    start_scheduler(proxy)
+    assert all(fault.reached.is_set() for fault in faults)
 
 
 def test_the_checker_sees_what_it_is_for():

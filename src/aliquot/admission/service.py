@@ -82,7 +82,7 @@ async def _first_pair(source: Source) -> Pair:
         try:
             return await source()
         except ApiError as error:
-            if error.status not in (404, 409):
+            if error.status not in (404, 409) and not error.is_passing:
                 raise
             if said != (said := str(error)):
                 log.warning("waiting for a certificate", extra={"error": said})

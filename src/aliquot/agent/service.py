@@ -39,7 +39,6 @@ from aliquot.model.errors import AliquotError
 
 log = logging.getLogger(__name__)
 
-_FIRST_CONTACT_SECONDS = 10
 _SETTLE_SECONDS = 0.1  # changes that come together are dealt with together
 _REPORT_ONLY = watch.Collection(f"/api/v1/namespaces?labelSelector={native.ENFORCEMENT}%3D{native.REPORT_ONLY}")
 
@@ -92,11 +91,10 @@ class _Agent:
             (watch.Collection(watch.NODES.path, f"metadata.name={node}"), self._node_changed, lambda _: None),
             (_REPORT_ONLY, self._namespace_changed, self._namespace_gone),
         ]
-        # A wrong address, role or node name fails now, and loudly.
-        await self._api.get(f"{watch.NODES.path}/{node}", seconds=_FIRST_CONTACT_SECONDS)
+        await self._api.check_access(f"{watch.NODES.path}/{node}")
         for collection, _, _ in watches:
             params = {"limit": "1", "fieldSelector": collection.field_selector}
-            await self._api.get(collection.path, params, seconds=_FIRST_CONTACT_SECONDS)
+            await self._api.check_access(collection.path, params)
         followers = [watch.Follower(self._api, *arguments) for arguments in watches]
         routes = {"/healthz": self._health, "/readyz": self._ready, "/metrics": self._scrape}
         async with serving(routes, self._settings.listen, native.AGENT_PORT) as address:

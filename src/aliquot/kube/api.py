@@ -14,6 +14,7 @@ NO_ANSWER = 0
 JSON = "application/json"
 PROTOBUF = "application/vnd.kubernetes.protobuf"
 _CONNECT_SECONDS = 10
+_FIRST_CONTACT_SECONDS = 10
 
 Params = Mapping[str, str]
 
@@ -28,6 +29,11 @@ class ApiError(AliquotError):
         """Whether the request surely changed nothing. After a timeout or a server's error it may have."""
         return 400 <= self.status < 500 and self.status != 408
 
+    @property
+    def is_passing(self) -> bool:
+        """Whether the server is there, but overloaded or ailing."""
+        return self.status == 429 or self.status >= 500
+
 
 class Api:
     def __init__(self, credentials: Credentials, session: aiohttp.ClientSession) -> None:
@@ -40,6 +46,14 @@ class Api:
 
     async def get(self, path: str, params: Params | None = None, *, seconds: float = 60) -> bytes:
         return await self.request("GET", path, params=params, seconds=seconds)
+
+    async def check_access(self, path: str, params: Params | None = None) -> None:
+        """For a process that starts: a wrong address or role fails now, and loudly. A busy server is no such thing."""
+        try:
+            await self.get(path, params, seconds=_FIRST_CONTACT_SECONDS)
+        except ApiError as error:
+            if not error.is_passing:
+                raise
 
     async def request(
         self,

@@ -23,7 +23,6 @@ log = logging.getLogger(__name__)
 
 PORT = 9395
 _STANDBY_CHECK_SECONDS = 0.1
-_FIRST_CONTACT_SECONDS = 10
 
 
 class Service:
@@ -36,8 +35,8 @@ class Service:
     async def run(self) -> None:
         stop = on_stop_signal()
         async with connect(self._settings.target) as api:
-            for collection in (watch.NODES, watch.PODS):  # a wrong address or role fails now, and loudly
-                await api.get(collection.path, {"limit": "1"}, seconds=_FIRST_CONTACT_SECONDS)
+            for collection in (watch.NODES, watch.PODS):
+                await api.check_access(collection.path, {"limit": "1"})
             routes = {"/healthz": self._health, "/readyz": self._ready, "/metrics": self._scrape}
             async with serving(routes, self._settings.listen, PORT) as address, self._dashboard(api) as dashboard:
                 addresses = {"address": address, "dashboard": dashboard}

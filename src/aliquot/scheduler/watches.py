@@ -14,6 +14,7 @@ from aliquot.scheduler.tracker import Tracker
 log = logging.getLogger(__name__)
 
 _DISCOVERY_SECONDS = 2.0
+_FIRST_DISCOVERY_SECONDS = 0.25  # nothing is scheduled until one has succeeded
 
 
 class Watches:
@@ -38,7 +39,7 @@ class Watches:
                         await pods.synced.wait()
                         self._tracker.synced = True
                         self.synced.set()
-                await asyncio.sleep(_DISCOVERY_SECONDS)
+                await asyncio.sleep(_DISCOVERY_SECONDS if self.synced.is_set() else _FIRST_DISCOVERY_SECONDS)
 
     async def _follow(self, wanted: dict[Kind, watch.Collection], tasks: asyncio.TaskGroup) -> None:
         for kind, collection in wanted.items() - self._followed.keys():
