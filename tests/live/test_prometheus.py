@@ -10,7 +10,7 @@ from tests.support.objects import container, pod
 from tests.support.rig import NODE, working
 from tests.support.teams import queue
 
-RULES = Path(__file__).parents[2] / "deploy" / "prometheus" / "recording-rules.yaml"
+RULES = Path(__file__).parents[2] / "deploy" / "chart" / "files" / "recording-rules.yaml"
 
 
 def test_prometheus_takes_every_series_and_records_hamis_two(rig, start_scheduler, start_prometheus):

@@ -23,7 +23,15 @@ def registration(client: dict[str, Any], takeover: Sequence[str], exempt: Sequen
         "name": "gpu-pods.aliquot.io",
         "admissionReviewVersions": ["v1"],
         "clientConfig": client,
-        "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]}],
+        "rules": [
+            {
+                "apiGroups": [""],
+                "apiVersions": ["v1"],
+                "operations": ["CREATE"],
+                "resources": ["pods"],
+                "scope": "Namespaced",
+            }
+        ],
         "objectSelector": {"matchExpressions": not_opted_out},
         "namespaceSelector": {"matchExpressions": not_opted_out + [not_exempt] * bool(exempt)},
         "matchConditions": [

@@ -9,6 +9,7 @@ import typer
 from aliquot.cli import (
     agent,
     diagnose,
+    doctor,
     plan,
     remote_shim,
     sandbox,
@@ -38,6 +39,7 @@ app.command()(diagnose.diagnose)
 app.command()(snapshot.snapshot)
 app.command()(why.why)
 app.command()(top.top)
+app.command()(doctor.doctor)
 app.command(hidden=True)(remote_shim.remote_shim)
 
 

@@ -13,6 +13,7 @@ import msgspec
 
 from aliquot.kube.api import Api, ApiError
 
+SCHEDULER_LEASE = "aliquot-scheduler"
 _TRUSTED_PART = 0.7
 _RENEWALS_PER_DURATION = 5
 

@@ -142,6 +142,7 @@ class ControlPlane:
             "tls-private-key-file": folder / "apiserver.key",
             "token-auth-file": folder / "tokens.csv",
             "authorization-mode": "RBAC",
+            "allow-privileged": "true",  # as real clusters have it; no container runs here
             "feature-gates": DRA_GATES,
             "runtime-config": "resource.k8s.io/v1alpha3=true",
             "service-account-issuer": "https://kubernetes.default.svc",

@@ -7,12 +7,10 @@ import threading
 import uuid
 
 from aliquot.kube.api import ApiError, connect
-from aliquot.kube.lease import Elector, Tenure
+from aliquot.kube.lease import SCHEDULER_LEASE, Elector, Tenure
 from aliquot.scheduler.settings import Settings
 
 log = logging.getLogger(__name__)
-
-LEASE_NAME = "aliquot-scheduler"
 
 
 class Campaign:
@@ -40,7 +38,7 @@ class Campaign:
     async def _campaign(self) -> None:
         settings = self._settings
         async with connect(settings.target) as api:
-            elector = Elector(api, settings.lease_namespace, LEASE_NAME, self.identity, settings.lease_seconds)
+            elector = Elector(api, settings.lease_namespace, SCHEDULER_LEASE, self.identity, settings.lease_seconds)
             self._elector = elector
             while not self._stop.is_set():
                 try:

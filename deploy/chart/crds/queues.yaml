@@ -1,0 +1,89 @@
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: queues.aliquot.io
+spec:
+  group: aliquot.io
+  scope: Cluster
+  names: {kind: Queue, plural: queues, singular: queue, shortNames: [aq]}
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - {name: Parent, type: string, jsonPath: .spec.parent}
+    - {name: Quota, type: number, jsonPath: .spec.gpu.quota}
+    - {name: Limit, type: number, jsonPath: .spec.gpu.limit}
+    - {name: Fair share, type: number, jsonPath: .status.gpu.fairShare}
+    - {name: Allocated, type: number, jsonPath: .status.gpu.allocated}
+    - {name: Requested, type: number, jsonPath: .status.gpu.requested}
+    - {name: Problem, type: string, jsonPath: .status.problem}
+    - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+    schema:
+      openAPIV3Schema:
+        description: A team's part of the cluster. Only a queue with no children runs pods.
+        type: object
+        x-kubernetes-validations:
+        - rule: "!has(self.spec) || !has(self.spec.parent) || self.spec.parent != self.metadata.name"
+          message: a queue cannot be its own parent
+        properties:
+          apiVersion: {type: string}
+          kind: {type: string}
+          metadata: {type: object}
+          spec:
+            type: object
+            properties:
+              parent: {type: string, maxLength: 253, description: The queue whose share this one divides with its siblings.}
+              priority: {type: integer, description: Higher gets surplus first. Default 100.}
+              gpu:
+                description: In cards; fractions are allowed.
+                type: object
+                properties:
+                  quota: {type: number, minimum: 0, description: Guaranteed. Default 0.}
+                  limit: {type: number, minimum: 0, description: Never exceeded. Default none.}
+                  weight: {type: number, minimum: 0, description: Its weight in the surplus. Default 1.}
+              cpu: &quantities
+                description: In Kubernetes quantities. Each binds only when set.
+                type: object
+                properties:
+                  quota: &quantity
+                    x-kubernetes-int-or-string: true
+                    pattern: '^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$'
+                    minimum: 0
+                  limit: *quantity
+                  weight: {type: number, minimum: 0}
+              memory: *quantities
+              models:
+                description: Limits in cards, by a part of the model's name, such as H100.
+                type: object
+                additionalProperties:
+                  type: object
+                  properties:
+                    limit: {type: number, minimum: 0}
+              minRuntime:
+                description: How long a job is safe from reclaim, preemption and being moved, such as 10m. Inherited.
+                type: string
+                pattern: '^(0|([0-9]+(\.[0-9]+)?(ns|us|ms|s|m|h))+)$'
+          status:
+            type: object
+            properties:
+              gpu: &figures
+                description: In cards, CPUs or bytes, descendants included.
+                type: object
+                properties:
+                  fairShare: {type: number}
+                  allocated: {type: number}
+                  requested: {type: number}
+              cpu: *figures
+              memory: *figures
+              problem: {type: string, description: Why the queue can run no pod.}
+              usage:
+                description: The part of the cluster that the queue has held of late, for fairness over time.
+                type: object
+                properties:
+                  version: {type: integer}
+                  gpu: {type: number}
+                  cpu: {type: number}
+                  memory: {type: number}

@@ -1,0 +1,130 @@
+{{- define "aliquot.policyHead" -}}
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {{- include "aliquot.clusterMetadata" . | nindent 2 }}
+spec:
+  policyName: aliquot-{{ index . 1 }}
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {{- include "aliquot.clusterMetadata" . | nindent 2 }}
+{{- end }}
+
+{{/* The keys of the annotations, and of the labels, that the request adds, changes or removes. */}}
+{{- define "aliquot.changes" -}}
+{{- range list "annotations" "labels" }}
+- name: {{ . }}
+  expression: >-
+    [dyn(object.metadata.?{{ . }}.orValue({}))].map(new,
+      [dyn(oldObject == null ? {} : oldObject.metadata.?{{ . }}.orValue({}))].map(old,
+        new.filter(key, !(key in old) || old[key] != new[key]) + old.filter(key, !(key in new))))[0][0]
+{{- end }}
+{{- end }}
+
+{{- if .Values.policies.enabled }}
+{{- $scheduler := include "aliquot.user" (list $ "scheduler") }}
+{{- $agent := include "aliquot.user" (list $ "agent") -}}
+{{ include "aliquot.policyHead" (list $ "pod-records") }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      # A status update and a Binding can write annotations too.
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [CREATE, UPDATE]
+        resources: [pods, pods/status, pods/binding, bindings]
+  matchConditions:
+    - {name: not-the-scheduler, expression: "request.userInfo.username != '{{ $scheduler }}'"}
+  variables: {{- include "aliquot.changes" . | nindent 4 }}
+    - name: wasBound
+      expression: oldObject != null && has(oldObject.spec.nodeName)
+  validations:
+    - expression: "!variables.annotations.exists(key, key in ['aliquot.io/grants', 'aliquot.io/nomination'])"
+      message: Only Aliquot's scheduler may write aliquot.io/grants or aliquot.io/nomination.
+      reason: Forbidden
+    - expression: "!('aliquot.io/refused' in variables.annotations) || request.userInfo.username == '{{ $agent }}'"
+      message: Only Aliquot's agent may write aliquot.io/refused.
+      reason: Forbidden
+    # These count as a grant where there is none. HAMi and KAI write them before they bind.
+    - expression: >-
+        !(variables.labels.exists(key, key == 'runai-gpu-group' || key.startsWith('runai-gpu-group/')) ||
+          variables.annotations.exists(key, key in [
+            'hami.io/vgpu-devices-allocated', 'hami.io/remote-gpu-devices-allocated', 'hami.io/lupine-endpoint'])) ||
+        (!variables.wasBound &&
+          authorizer.group('').resource('pods').subresource('binding').namespace(request.namespace).check('create').allowed())
+      message: Only a scheduler may write HAMi's or KAI's record of a pod's cards, and only until the pod is bound.
+      reason: Forbidden
+    - expression: >-
+        !variables.wasBound || !variables.annotations.exists(key,
+          key in ['gpu-fraction', 'gpu-memory', 'gpu-fraction-num-devices', 'gpu-fraction-container-name'])
+      message: A pod's GPU fraction cannot change once it is bound.
+      reason: Forbidden
+---
+{{ include "aliquot.policyHead" (list $ "node-records") }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [nodes, nodes/status]}
+  matchConditions:
+    - name: cards-written
+      expression: >-
+        object.metadata.?annotations[?'aliquot.io/cards'].hasValue() && (oldObject == null ||
+          oldObject.metadata.?annotations[?'aliquot.io/cards'].orValue('') != object.metadata.annotations['aliquot.io/cards'])
+  validations:
+    # Whoever may remove this policy is let through, so that a backup can be restored.
+    - expression: >-
+        request.userInfo.username == '{{ $agent }}' ||
+        authorizer.group('admissionregistration.k8s.io').resource('validatingadmissionpolicies').check('delete').allowed()
+      message: Only Aliquot's agent may write aliquot.io/cards.
+      reason: Forbidden
+---
+{{ include "aliquot.policyHead" (list $ "own-writes") }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods, nodes]}
+  matchConditions:
+    - {name: ours, expression: "request.userInfo.username in ['{{ $scheduler }}', '{{ $agent }}']"}
+  variables: {{- include "aliquot.changes" . | nindent 4 }}
+    - name: isAgent
+      expression: request.userInfo.username == '{{ $agent }}'
+  validations:
+    - expression: >-
+        object.spec == oldObject.spec && size(variables.labels) == 0 &&
+        object.metadata.?finalizers.orValue([]) == oldObject.metadata.?finalizers.orValue([]) &&
+        object.metadata.?ownerReferences.orValue([]) == oldObject.metadata.?ownerReferences.orValue([]) &&
+        (!variables.isAgent || variables.annotations.all(key, key in ['aliquot.io/cards', 'aliquot.io/refused']))
+      message: Aliquot may change only its own annotations.
+      reason: Forbidden
+    - expression: >-
+        !variables.isAgent || request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([]).exists(node,
+          node == (request.kind.kind == 'Node' ? object.metadata.name : dyn(object.spec).?nodeName.orValue('')))
+      message: An agent may write only to its own node and the pods on it.
+      reason: Forbidden
+---
+{{ include "aliquot.policyHead" (list $ "node-name") }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
+  matchConditions:
+    - {name: has-a-node, expression: has(object.spec.nodeName)}
+    - name: not-exempt
+      expression: '!(request.namespace in {{ .Values.exemptNamespaces | default list | toJson }})'
+    # A static pod runs whether or not its mirror is let in, and only then is it counted.
+    - {name: no-mirror, expression: "!('system:nodes' in request.userInfo.groups)"}
+  validations:
+    - expression: |-
+        !(
+          {{- .Files.Get "files/gpu-pod.cel" | trim | nindent 10 }}
+        )
+      message: >-
+        A GPU pod with spec.nodeName would be given no card. Use the nodeSelector kubernetes.io/hostname instead, or add
+        its namespace to the exemptNamespaces of Aliquot's chart.
+      reason: Forbidden
+{{- end }}

@@ -1,0 +1,64 @@
+{{- $scheduler := list $ "scheduler" }}
+{{- $agent := list $ "agent" }}
+{{- range list "scheduler" "webhook" "agent" }}
+apiVersion: v1
+kind: ServiceAccount
+metadata: {{- include "aliquot.metadata" (list $ .) | nindent 2 }}
+---
+{{- end }}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {{- include "aliquot.clusterMetadata" $scheduler | nindent 2 }}
+rules:
+  # What it follows.
+  - apiGroups: [""]
+    resources: [nodes, pods, namespaces, resourcequotas, persistentvolumes, persistentvolumeclaims]
+    verbs: &follow [list, watch]
+  - apiGroups: [storage.k8s.io]
+    resources: [storageclasses, csinodes, csidrivers, csistoragecapacities, volumeattachments]
+    verbs: *follow
+  - apiGroups: [resource.k8s.io]
+    resources: [deviceclasses, devicetaintrules, resourceslices, resourceclaims, resourceclaimtemplates]
+    verbs: *follow
+  - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: *follow}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: *follow}
+  - {apiGroups: [aliquot.io, scheduling.run.ai], resources: [queues], verbs: *follow}
+  - {apiGroups: [scheduling.run.ai, scheduling.volcano.sh, scheduling.x-k8s.io], resources: [podgroups], verbs: *follow}
+  - {apiGroups: [kai.scheduler], resources: [topologies], verbs: *follow}
+  - {apiGroups: [apps], resources: [deployments, replicasets, statefulsets], verbs: *follow}
+  - {apiGroups: [batch], resources: [jobs, cronjobs], verbs: *follow}
+  - apiGroups: [kubeflow.org]
+    resources: [notebooks, pytorchjobs, tfjobs, xgboostjobs, jaxjobs, paddlejobs, mpijobs]
+    verbs: *follow
+  - {apiGroups: [ray.io], resources: [rayclusters, rayjobs, rayservices], verbs: *follow}
+  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: *follow}
+  - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: *follow}
+  # What it writes.
+  - {apiGroups: [""], resources: [pods/binding, pods/eviction, events], verbs: [create]}
+  - {apiGroups: [""], resources: [pods, pods/status, persistentvolumes, persistentvolumeclaims], verbs: [patch]}
+  - {apiGroups: [aliquot.io], resources: [queues/status], verbs: [patch]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, create, patch, update, delete]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims/status, resourceclaims/binding], verbs: [patch, update]}
+---
+{{ include "aliquot.roleBinding" (append $scheduler "ClusterRole") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {{- include "aliquot.metadata" $scheduler | nindent 2 }}
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [aliquot-scheduler], verbs: [get, update]}
+---
+{{ include "aliquot.roleBinding" (append $scheduler "Role") }}
+---
+# The admission policies hold its patches to its own node, and to one annotation.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {{- include "aliquot.clusterMetadata" $agent | nindent 2 }}
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch, patch]}
+  - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+---
+{{ include "aliquot.roleBinding" (append $agent "ClusterRole") }}

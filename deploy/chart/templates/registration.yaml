@@ -1,0 +1,48 @@
+{{- define "aliquot.webhookTerms" -}}
+{{- $notOptedOut := list }}
+{{- range list "aliquot.io/webhook" "hami.io/webhook" }}
+{{- $notOptedOut = append $notOptedOut (dict "key" . "operator" "NotIn" "values" (list "ignore")) }}
+{{- end }}
+{{- $namespaces := concat $notOptedOut (.root.Values.webhook.namespaceExpressions | default list) }}
+{{- with .exempt }}
+{{- $namespaces = append $namespaces (dict "key" "kubernetes.io/metadata.name" "operator" "NotIn" "values" .) }}
+{{- end -}}
+admissionReviewVersions: [v1]
+# No caBundle: the webhook or cert-manager writes it, so the chart always renders the same.
+clientConfig:
+  service: {name: aliquot-webhook, namespace: {{ .root.Release.Namespace | quote }}, port: 9397, path: /mutate}
+rules:
+  - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods], scope: Namespaced}
+objectSelector: {matchExpressions: {{ toJson $notOptedOut }}}
+namespaceSelector: {matchExpressions: {{ toJson $namespaces }}}
+reinvocationPolicy: IfNeeded
+sideEffects: None
+{{- end }}
+
+{{- $exempt := .Values.exemptNamespaces | default list }}
+{{- $names := concat (list "default-scheduler" "aliquot") (.Values.takeover | default list) -}}
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata: {{- include "aliquot.clusterMetadata" (list $ "webhook") | nindent 2 }}
+  {{- if .Values.webhook.certManager }}
+  annotations:
+    cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/aliquot-webhook
+  {{- end }}
+webhooks:
+  - name: gpu-pods.aliquot.io
+    {{- include "aliquot.webhookTerms" (dict "root" $ "exempt" $exempt) | nindent 4 }}
+    failurePolicy: Fail
+    timeoutSeconds: 10
+    matchConditions:
+      - name: our-scheduler
+        expression: object.spec.schedulerName in {{ toJson $names }}
+      - name: gpu-pod
+        expression: |-
+          has(object.spec.resourceClaims) ||
+          {{- .Files.Get "files/gpu-pod.cel" | trim | nindent 10 }}
+  {{- if .Values.webhook.hideGpusEverywhere }}
+  - name: other-pods.aliquot.io
+    {{- include "aliquot.webhookTerms" (dict "root" $ "exempt" (append $exempt "kube-system" | uniq)) | nindent 4 }}
+    failurePolicy: Ignore
+    timeoutSeconds: 2
+  {{- end }}

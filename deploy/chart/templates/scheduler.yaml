@@ -1,0 +1,33 @@
+{{- $this := list $ "scheduler" -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "aliquot.metadata" $this | nindent 2 }}
+spec:
+  replicas: {{ .Values.scheduler.replicas }}
+  selector:
+    matchLabels: {{- include "aliquot.selector" $this | nindent 6 }}
+  template:
+    metadata: {{- include "aliquot.podMetadata" $this | nindent 6 }}
+    spec: {{- include "aliquot.replicaSpec" $this | nindent 6 }}
+      containers:
+        - {{- include "aliquot.container" $this | nindent 10 }}
+          args:
+            - --lease-namespace={{ .Release.Namespace }}
+            {{- range .Values.takeover }}
+            - --scheduler-name={{ . }}
+            {{- end }}
+            {{- range .Values.exemptNamespaces | default (list "") }}
+            - --exempt-namespace={{ . }}
+            {{- end }}
+            {{- range .Values.scheduler.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          ports:
+            - {name: metrics, containerPort: 9395}
+          {{- include "aliquot.probes" (list "metrics" "HTTP") | nindent 10 }}
+          securityContext: {{- include "aliquot.restricted" . | nindent 12 }}
+        {{- range .Values.scheduler.sidecars }}
+        - {{ toJson . }}
+        {{- end }}
+---
+{{ include "aliquot.disruptionBudget" $this }}

@@ -1,0 +1,61 @@
+# docs/install.md describes each value.
+
+image:
+  repository: aliquot
+  tag: ""  # the chart's appVersion
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Other schedulers whose pods Aliquot takes: hami-scheduler, kai-scheduler. Stop each before naming it here.
+takeover: []
+
+# The webhook leaves these alone. A GPU pod there may be made with a node, and is then given cards on it.
+exemptNamespaces: [gpu-operator, nvidia-gpu-operator, kai-resource-reservation]
+
+scheduler:
+  replicas: 2
+  extraArgs: []
+  sidecars: []
+  resources:
+    requests: {cpu: 250m, memory: 256Mi}
+  priorityClassName: system-cluster-critical
+  nodeSelector: {}
+  tolerations: []
+
+webhook:
+  replicas: 2
+  # Label expressions that a namespace must also meet, to move one team at a time.
+  namespaceExpressions: []
+  hideGpusEverywhere: false
+  certManager: false
+  extraArgs: []
+  resources:
+    requests: {cpu: 50m, memory: 96Mi}
+  priorityClassName: system-cluster-critical
+  nodeSelector: {}
+  tolerations: []
+
+agent:
+  # The runtime that puts NVIDIA's driver in the agent's container. "" where that is the default one.
+  runtimeClassName: nvidia
+  # Run on the host before the agent starts, to write NVIDIA's CDI spec where nothing else does.
+  cdiCommand: []
+  kubeletDir: /var/lib/kubelet
+  stateDir: /var/lib/aliquot
+  extraArgs: []
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+  priorityClassName: system-node-critical
+  # Beside the label aliquot.io/agent=true.
+  nodeSelector: {}
+  tolerations:
+    - operator: Exists
+
+policies:
+  enabled: true
+
+monitoring:
+  serviceMonitors: false
+  rules: false
+  grafanaDashboard: false
+  labels: {}

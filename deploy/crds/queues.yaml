@@ -1,1 +1,0 @@
-../../src/aliquot/manifests/queue_crd.yaml

@@ -1,0 +1,1 @@
+"""Checks an installation from outside, with reads and dry runs."""

@@ -1,0 +1,32 @@
+"""Runs every check. One that cannot be made says so, and stops no other."""
+
+from aliquot.doctor import control, nodes
+from aliquot.doctor.findings import Finding, warning
+from aliquot.doctor.permissions import permissions
+from aliquot.doctor.survey import Survey
+from aliquot.kube.api import NO_ANSWER, ApiError, connect
+from aliquot.kube.credentials import Target
+
+
+async def check_up(target: Target, namespace: str) -> list[tuple[str, Finding]]:
+    """Each finding with the name of its check. A GPU pod is tried in `namespace`."""
+    results: list[tuple[str, Finding]] = []
+    async with connect(target) as api:
+        survey = await Survey.of(api)
+        asking = {
+            "versions": control.versions(api, survey),
+            "scheduler": control.scheduler(api, survey),
+            "webhook": control.webhook(api, survey, namespace),
+            "policies": control.policies(api),
+            "permissions": permissions(api, survey),
+        }
+        for name, findings in asking.items():
+            try:
+                async for finding in findings:
+                    results.append((name, finding))
+            except ApiError as error:
+                if error.status == NO_ANSWER:
+                    raise
+                results.append((name, warning(f"not checked: {error}")))
+    looking = {"agents": nodes.agents, "runtime": nodes.runtimes, "cdi": nodes.cdi, "rivals": nodes.rivals}
+    return results + [(name, finding) for name, check in looking.items() for finding in check(survey)]

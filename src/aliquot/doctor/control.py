@@ -1,0 +1,100 @@
+"""Checks of the control plane: versions, the scheduler, and admission."""
+
+import time
+from collections.abc import AsyncIterator
+from datetime import datetime
+from importlib.metadata import version
+
+import msgspec
+
+from aliquot.cluster.live import context_collections
+from aliquot.cluster.trial import try_gpu_pod
+from aliquot.doctor.findings import Finding, failed, listed, ok, warning
+from aliquot.doctor.survey import Survey, release
+from aliquot.kube.api import Api, ApiError
+from aliquot.kube.lease import SCHEDULER_LEASE
+from aliquot.manifests import kinds, native, objects
+from aliquot.manifests.values import seconds
+
+_LEAST_SERVER = (1, 30)  # admission policies
+_LEAST_KUBELET = (1, 29)  # CDI devices from a device plugin
+_CLOCK_SLACK_SECONDS = 60
+_POLICIES = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings"
+_POLICY_NAMES = {f"aliquot-{name}" for name in ("pod-records", "node-records", "own-writes", "node-name")}
+
+
+class _LeaseSpec(objects.Wire):
+    holder_identity: str = ""
+    lease_duration_seconds: int = 0
+    renew_time: datetime | None = None
+
+
+class _Lease(objects.Wire):
+    spec: _LeaseSpec = msgspec.field(default_factory=_LeaseSpec)
+
+
+async def versions(api: Api, survey: Survey) -> AsyncIterator[Finding]:
+    server = msgspec.json.decode(await api.get("/version"))["gitVersion"]
+    kubelets = {name: release(node.status.node_info.kubelet_version) for name, node in survey.agent_nodes.items()}
+    pods = (pod for component in ("scheduler", "webhook", "agent") for pod in survey.own(component))
+    images = {pod.spec.containers[0].image for pod in pods}
+    if (release(server) or _LEAST_SERVER) < _LEAST_SERVER:
+        yield failed(f"Kubernetes {server} is too old; Aliquot needs 1.30 or later")
+    elif old := [name for name, found in kubelets.items() if found and found < _LEAST_KUBELET]:
+        yield failed(f"the kubelet of {listed(old)} is too old; the agent needs 1.29 or later")
+    elif len(images) > 1:
+        yield warning(f"Aliquot's pods run different images, as they do during an upgrade: {listed(images)}")
+    else:
+        yield ok(
+            "; ".join([f"Kubernetes {server}", *(f"image {i}" for i in images), f"this command {version('aliquot')}"])
+        )
+
+
+async def scheduler(api: Api, survey: Survey) -> AsyncIterator[Finding]:
+    params = {"fieldSelector": f"metadata.name={SCHEDULER_LEASE}"}
+    page = msgspec.json.decode(await api.get("/apis/coordination.k8s.io/v1/leases", params))
+    leases = [msgspec.convert(item, _Lease).spec for item in page["items"] or ()]
+    leaders = [lease.holder_identity for lease in leases if _is_held(lease)]
+    if len(leaders) == 1:
+        yield ok(f"{leaders[0].rpartition('_')[0]} leads")
+    elif leaders:
+        yield failed(f"{len(leaders)} schedulers lead, by Leases in different namespaces; they will overfill cards")
+    else:
+        yield failed(f"no scheduler has renewed the Lease {SCHEDULER_LEASE} within the last minute")
+    if unready := [pod.key for pod in survey.own("scheduler") if not pod.is_ready]:
+        yield warning(f"not ready: {listed(unready)}")
+    if kinds.QUEUE not in await context_collections(api):
+        yield warning("the Queue resource is not installed; apply the chart's crds folder")
+
+
+async def webhook(api: Api, survey: Survey, namespace: str) -> AsyncIterator[Finding]:
+    try:
+        name = await try_gpu_pod(api, namespace)
+    except ApiError as error:
+        if "gpu-pods.aliquot.io" not in str(error):
+            raise
+        yield failed(f"no GPU pod can be created: {error}")
+    else:
+        if name == native.SCHEDULER_NAME:
+            yield ok(f"a GPU pod in the namespace {namespace} is sent to Aliquot")
+        else:
+            cause = "the webhook is not registered, or leaves that namespace alone; try another with --namespace"
+            yield failed(f"a GPU pod in the namespace {namespace} is sent to {name}: {cause}")
+    if unready := [pod.key for pod in survey.own("webhook") if not pod.is_ready]:
+        yield warning(f"not ready: {listed(unready)}")
+
+
+async def policies(api: Api) -> AsyncIterator[Finding]:
+    page = msgspec.json.decode(await api.get(_POLICIES))
+    denying = {
+        item["spec"]["policyName"] for item in page["items"] or () if "Deny" in item["spec"]["validationActions"]
+    }
+    if missing := _POLICY_NAMES - denying:
+        yield warning(f"not in force: {listed(missing)}; without them, a pod's owner can write its grant")
+    else:
+        yield ok("only Aliquot may write grants")
+
+
+def _is_held(lease: _LeaseSpec) -> bool:
+    age = time.time() - seconds(lease.renew_time) if lease.renew_time else None
+    return bool(lease.holder_identity) and age is not None and age < lease.lease_duration_seconds + _CLOCK_SLACK_SECONDS

@@ -1,0 +1,87 @@
+"""What the chart renders. tests/live/test_release.py installs it."""
+
+import json
+
+import pytest
+import ryaml
+import typer.main
+
+from aliquot.admission.registration import registration
+from aliquot.cli.main import app
+from aliquot.manifests.native import EXEMPT_NAMESPACES
+from tests.support.release import CHART, helm
+
+EVERYTHING = {
+    "takeover": ["kai-scheduler"],
+    "exemptNamespaces": [],
+    "imagePullSecrets": [{"name": "pull"}],
+    "scheduler": {"sidecars": [{"name": "login", "image": "proxy"}], "extraArgs": ["--no-evictions"]},
+    "webhook": {"certManager": True, "hideGpusEverywhere": True, "nodeSelector": {"pool": "system"}},
+    "agent": {"cdiCommand": ["nvidia-ctk", "cdi", "generate"], "runtimeClassName": "", "kubeletDir": "/data/kubelet"},
+    "monitoring": {"serviceMonitors": True, "rules": True, "grafanaDashboard": True, "labels": {"release": "1"}},
+}
+
+
+@pytest.fixture
+def template(tmp_path):
+    def template(values):
+        (tmp_path / "values.json").write_text(json.dumps(values))
+        return helm(
+            tmp_path, "template", CHART, "--namespace=gpus", "--kube-version=1.30.0", "-f", tmp_path / "values.json"
+        )
+
+    return template
+
+
+def by_name(done):
+    assert done.returncode == 0, done.stderr
+    return {(each["kind"], each["metadata"]["name"]): each for each in ryaml.loads_all(done.stdout) if each}
+
+
+@pytest.mark.parametrize("values", [{}, EVERYTHING], ids=["defaults", "everything"])
+def test_it_renders_the_same_each_time_and_each_command_takes_its_flags(template, values):
+    first = template(values)
+    assert template(values).stdout == first.stdout
+    workloads = [each for (kind, _), each in by_name(first).items() if kind in ("Deployment", "DaemonSet")]
+    assert len(workloads) == 3
+    for workload in workloads:
+        container = workload["spec"]["template"]["spec"]["containers"][0]
+        _, name = container["command"]
+        typer.main.get_command(app).commands[name].make_context(
+            name, container["args"] + ["--node=n"] * (name == "agent")
+        )
+
+
+def test_the_sandbox_registers_the_webhook_on_the_same_terms(template):
+    (charted,) = by_name(template({"takeover": ["a"]}))["MutatingWebhookConfiguration", "aliquot-webhook"]["webhooks"]
+    assert registration(charted["clientConfig"], ["a"], EXEMPT_NAMESPACES)["webhooks"] == [charted]
+
+
+def test_the_optional_parts(template):
+    rendered = by_name(template(EVERYTHING))
+    assert ("Secret", "aliquot-webhook") not in rendered
+    assert ("ClusterRole", "aliquot-webhook") not in rendered
+    volumes = rendered["Deployment", "aliquot-webhook"]["spec"]["template"]["spec"]["volumes"]
+    certificate = rendered["Certificate", "aliquot-webhook"]["spec"]
+    assert (certificate["secretName"], certificate["dnsNames"]) == (
+        volumes[1]["secret"]["secretName"],
+        ["aliquot-webhook.gpus.svc"],
+    )
+    webhooks = rendered["MutatingWebhookConfiguration", "aliquot-webhook"]["webhooks"]
+    assert [each["failurePolicy"] for each in webhooks] == ["Fail", "Ignore"]
+
+
+@pytest.mark.parametrize(
+    ("values", "place"),
+    [
+        ({"takeOver": ["kai-scheduler"]}, "takeOver"),
+        ({"takeover": "kai-scheduler"}, "takeover"),
+        ({"takeover": ["default-scheduler"]}, "takeover"),
+        ({"exemptNamespaces": ["a' || true"]}, "exemptNamespaces"),
+        ({"agent": {"stateDir": "relative"}}, "stateDir"),
+    ],
+)
+def test_a_wrong_value_is_refused(template, values, place):
+    done = template(values)
+    assert done.returncode == 1
+    assert "schema" in done.stderr and place in done.stderr

@@ -1,0 +1,268 @@
+"""The chart on a real control plane: nothing of Aliquot's runs as the administrator here."""
+
+import base64
+import json
+import socket
+import ssl
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from aliquot.admission.certificates import self_signed
+from aliquot.sandbox.claim_nodes import claim_objects
+from tests.support.claims import claiming, template, wish
+from tests.support.cluster import PODS, Cluster, eventually, path_of
+from tests.support.objects import GRANTS, HAMI_ALLOCATED, bare_node, container, pod, workload
+from tests.support.planning import run
+from tests.support.release import HOME, REGISTRATION, Release, namespace
+from tests.support.remote import remote
+from tests.support.rig import NODE, working
+from tests.support.teams import priority_class, queue
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the agent is for Linux")
+
+PLAIN = {"schedulerName": "default-scheduler"}
+RBAC = "/apis/rbac.authorization.k8s.io/v1"
+HOST = "aliquot-webhook.aliquot.svc"
+FORGED = json.dumps({"version": 1, "containers": {"main": [{"uuid": "GPU-1", "memory_mib": 16000, "cores": 100}]}})
+OPT_OUT = {"hami.io/webhook": "ignore"}
+
+
+@pytest.fixture(scope="module")
+def installed_release(programs, tmp_path_factory):
+    with Release(programs, tmp_path_factory.mktemp("release")) as release:
+        release.start("--set=takeover={hami-scheduler,kai-scheduler}")
+        release.cluster.create(namespace("gpu-operator"), namespace("opted-out", OPT_OUT))
+        yield release
+
+
+@pytest.fixture
+def release(installed_release):
+    yield installed_release
+    installed_release.cluster.request("DELETE", f"{PODS}?gracePeriodSeconds=0")
+    assert "forbidden" not in installed_release.logs().lower()
+
+
+def signed_in(release, token):
+    plane = release.cluster.plane
+    return Cluster(SimpleNamespace(**vars(plane) | {"token": token}))
+
+
+def refusal(client, method, path, body):
+    """Why a dry run is refused; nothing if it is not."""
+    return client.request(method, f"{path}?dryRun=All", body, allow=[400, 403, 500]).get("message", "")
+
+
+def noting(key, value, where="annotations"):
+    return {"metadata": {where: {key: value}}}
+
+
+def wait_until_running(cluster, *names, path=PODS):
+    eventually(lambda: all(cluster.request("GET", f"{path}/{name}")["status"]["phase"] == "Running" for name in names))
+
+
+def doctor(release):
+    done = run("doctor", "-o", "json", "--kubeconfig", release.cluster.kubeconfig)
+    checks = json.loads(done.stdout)["checks"]
+    assert done.returncode == any(each["status"] == "failed" for each in checks)
+    return {each["check"]: f"{each['status']}: {each['message']}" for each in checks if each["status"] != "ok"}
+
+
+def test_pods_written_for_hami_and_for_kai_run_unchanged(release):
+    cluster, rig = release.cluster, release.rig
+    cluster.create(queue("ml", 1))
+    copied = {GRANTS: FORGED, HAMI_ALLOCATED: "GPU-1,NVIDIA,16000,100:;"}
+    rig.kubectl_create(
+        pod("hami", container("proxy"), working(takes=900, mem=1000), annotations=copied, spec=PLAIN),
+        pod("named", working(takes=1900, gpu=1, mem=2000, cores=30), spec={"schedulerName": "hami-scheduler"}),
+        pod(
+            "kai",
+            working(takes=3900),
+            annotations={"gpu-fraction": "0.25"},
+            labels={"kai.scheduler/queue": "ml"},
+            spec={"schedulerName": "kai-scheduler"},
+        ),
+        pod("launcher", cpu=1, spec={"schedulerName": "kai-scheduler"}),
+    )
+    rig.wait_for_use(hami=900, named=1900, kai=3900)
+    wait_until_running(cluster, "launcher")
+    assert [cluster.grants(name)["main"][0]["memory_mib"] for name in ("hami", "named", "kai")] == [1000, 2000, 4000]
+    assert cluster.pod("hami")["spec"]["containers"][0]["env"] == [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]
+    status = "/apis/aliquot.io/v1alpha1/queues/ml"
+    eventually(lambda: cluster.request("GET", status).get("status", {}).get("gpu", {}).get("allocated") == 0.25)
+
+
+def test_the_scheduler_may_preempt_allocate_claims_and_grant_in_an_exempt_namespace(release):
+    cluster = release.cluster
+    cluster.create(priority_class("high", 10), pod("low", gpu=2, spec=PLAIN))
+    wait_until_running(cluster, "low")
+    urgent = pod("", gpu=1, spec=PLAIN | {"priorityClassName": "high", "restartPolicy": "Never"})
+    urgent["spec"]["containers"] = [working(seconds=0.2, gpu=1)]
+    job = workload("Job", "urgent", urgent)
+    cluster.request("POST", "/apis/batch/v1/namespaces/default/jobs", job)
+    eventually(
+        lambda: cluster.request("GET", "/apis/batch/v1/namespaces/default/jobs/urgent")["status"].get("succeeded")
+    )
+    assert "low" not in cluster.pods()
+
+    for path, item in claim_objects():
+        cluster.request("POST", path, item)
+    claimer = claiming("claimer", templates=["one"])
+    claimer["spec"] |= PLAIN
+    cluster.create(
+        template("one", card=wish()), claimer, pod("validator", on=NODE, gpu=1, namespace="gpu-operator", spec=PLAIN)
+    )
+    wait_until_running(cluster, "claimer")
+    wait_until_running(cluster, "validator", path="/api/v1/namespaces/gpu-operator/pods")
+    cluster.request("DELETE", "/api/v1/namespaces/gpu-operator/pods?gracePeriodSeconds=0")
+
+
+def test_a_malformed_request_is_rejected_at_kubectl(release, capfd):
+    with pytest.raises(subprocess.CalledProcessError):
+        release.rig.kubectl_create(pod("typo", annotations={"gpu-fraction": "50%"}, spec=PLAIN))
+    assert "gpu-fraction must be a number above 0 and below 1, not '50%'" in capfd.readouterr().err
+
+
+def test_only_aliquot_writes_the_records_that_it_trusts(release):
+    admin, node, running = release.cluster, f"/api/v1/nodes/{NODE}", f"{PODS}/running"
+    admin.create(
+        pod("running", annotations={"gpu-fraction": "0.5"}), pod("unbound", gpu=1, spec={"schedulerName": "other"})
+    )
+    admin.create(bare_node("other", unschedulable=True), pod("elsewhere", on="other"))
+    admin.request("POST", "/api/v1/namespaces/default/serviceaccounts", {"metadata": {"name": "user"}})
+    rules = [{"apiGroups": [""], "resources": ["pods", "pods/status", "nodes"], "verbs": ["create", "patch"]}]
+    admin.request("POST", f"{RBAC}/clusterroles", {"metadata": {"name": "user"}, "rules": rules})
+    subjects = [{"kind": "ServiceAccount", "name": "user", "namespace": "default"}]
+    binding = {"metadata": {"name": "user"}, "roleRef": {"kind": "ClusterRole", "name": "user"}, "subjects": subjects}
+    admin.request("POST", f"{RBAC}/clusterrolebindings", binding)
+    user = signed_in(release, release.token("user", path="/api/v1/namespaces/default"))
+    agent = signed_in(release, release.token("aliquot-agent", *release.pods("agent")))
+    scheduler = signed_in(release, release.token("aliquot-scheduler"))
+    wait_until_running(admin, "running")
+    forged_binding = {"metadata": {"name": "unbound", "annotations": {GRANTS: FORGED}}, "target": {"name": NODE}}
+    new_image = {"spec": {"containers": admin.pod("running")["spec"]["containers"]}}
+    new_image["spec"]["containers"][0]["image"] = "other"
+    record, refused, cards = (
+        noting(HAMI_ALLOCATED, ";"),
+        noting("aliquot.io/refused", "{}"),
+        noting("aliquot.io/cards", "{}"),
+    )
+    cases = [
+        (admin, "PATCH", running, noting(GRANTS, FORGED), "Only Aliquot's scheduler"),
+        (user, "PATCH", running, noting(GRANTS, None), "Only Aliquot's scheduler"),
+        (user, "PATCH", f"{running}/status", noting(GRANTS, FORGED), "Only Aliquot's scheduler"),
+        (user, "PATCH", f"{PODS}/unbound", noting("aliquot.io/nomination", "{}"), "Only Aliquot's scheduler"),
+        (user, "POST", PODS, pod("p", gpu=1, labels=OPT_OUT, annotations={GRANTS: FORGED}), "Only Aliquot's scheduler"),
+        (admin, "POST", f"{PODS}/unbound/binding", forged_binding, "Only Aliquot's scheduler"),
+        (admin, "POST", "/api/v1/namespaces/default/bindings", forged_binding, "Only Aliquot's scheduler"),
+        (agent, "PATCH", running, noting(GRANTS, FORGED), "is forbidden"),
+        (user, "PATCH", running, refused, "Only Aliquot's agent"),
+        (user, "PATCH", f"{PODS}/unbound", record, "Only a scheduler"),
+        (user, "PATCH", f"{PODS}/unbound", noting("runai-gpu-group", "g", "labels"), "Only a scheduler"),
+        (admin, "PATCH", running, record, "Only a scheduler"),
+        (user, "PATCH", running, noting("gpu-fraction", "0.9"), "cannot change once it is bound"),
+        (user, "POST", PODS, pod("p", on=NODE, gpu=1, labels=OPT_OUT), "spec.nodeName"),
+        (user, "PATCH", node, cards, "Only Aliquot's agent"),
+        (agent, "PATCH", "/api/v1/nodes/other", cards, "only to its own node"),
+        (agent, "PATCH", f"{PODS}/elsewhere", refused, "only to its own node"),
+        (agent, "PATCH", node, noting("pool", "x", "labels"), "only its own annotations"),
+        (scheduler, "PATCH", running, new_image, "only its own annotations"),
+        # And these go through.
+        (user, "PATCH", running, noting("team", "ml"), ""),
+        (user, "PATCH", running, new_image, ""),
+        (user, "POST", PODS, pod("p", on=NODE, gpu=0), ""),
+        (user, "PATCH", node, noting("aliquot.io/cards", None), ""),
+        (admin, "PATCH", f"{PODS}/unbound", record, ""),
+        (agent, "PATCH", running, refused, ""),
+        (agent, "PATCH", node, cards, ""),
+    ]
+    for client, method, path, body, cause in cases:
+        message = refusal(client, method, path, body)
+        assert cause in message and bool(cause) == bool(message), (method, path, body, message)
+
+
+def test_while_the_webhook_is_down_only_its_own_pods_wait(release):
+    cluster = release.cluster
+    for child in release.webhooks.values():
+        child.stop()
+        assert child.process.returncode == 0
+    try:
+        claimer = claiming("claim", templates=["one"])
+        for built in (
+            pod("whole", gpu=1, spec=PLAIN),
+            pod("init", init=[container("warm", cores=10)], spec={"schedulerName": "kai-scheduler"}),
+            pod("fraction", annotations={"gpu-memory": "100"}),
+            pod("mig", container(**{"nvidia.com/mig-1g.10gb": 1})),
+            pod("remote", remote()),
+            claimer,
+        ):
+            assert "failed calling webhook" in refusal(cluster, "POST", PODS, built), built
+        for built in (
+            pod("cpu", {"name": "main", "image": "app"}, spec=PLAIN),
+            pod("zero", gpu=0, spec=PLAIN),
+            pod("rival", gpu=1, spec={"schedulerName": "volcano"}),
+            pod("label", gpu=1, labels={"aliquot.io/webhook": "ignore"}),
+            pod("namespace", gpu=1, namespace="opted-out"),
+            pod("exempt", gpu=1, namespace="gpu-operator"),
+        ):
+            assert refusal(cluster, "POST", path_of(built), built) == ""
+        assert doctor(release)["webhook"].startswith("failed: no GPU pod can be created")
+    finally:
+        release.start_webhooks()
+        release.wait_for_webhook()
+
+
+def test_the_certificate_outlives_an_upgrade_and_is_renewed_in_time(release):
+    cluster, secret = release.cluster, f"{HOME}/secrets/aliquot-webhook"
+
+    def bundle():
+        return cluster.request("GET", REGISTRATION)["webhooks"][0]["clientConfig"].get("caBundle", "")
+
+    def served():
+        """By each replica, checked as the API server does."""
+        context, found = ssl.create_default_context(cadata=base64.b64decode(bundle()).decode()), set()
+        for address, child in release.webhooks.items():
+            child.wait_until(lambda child=child: '"started"' in child.log.read_text().rpartition('"stopped"')[2])
+            with context.wrap_socket(socket.create_connection(address), server_hostname=HOST) as connection:
+                found.add(connection.getpeercert(binary_form=True))
+        return found
+
+    before, first = (bundle(), cluster.request("GET", secret)["data"]), served()
+    assert len(first) == 1
+    release.helm(
+        "upgrade", "--set=webhook.namespaceExpressions[0].key=old,webhook.namespaceExpressions[0].operator=DoesNotExist"
+    )
+    assert (bundle(), cluster.request("GET", secret)["data"]) == before
+
+    ageing = self_signed("old", [HOST], days=30)
+    data = {"tls.crt": ageing.certificate, "tls.key": ageing.key, "ca.crt": ageing.certificate}
+    cluster.request("PATCH", secret, {"data": {key: base64.b64encode(text).decode() for key, text in data.items()}})
+    eventually(lambda: bundle() != before[0] and release.logs().count("certificate changed") == 2)
+    assert len(served() - first) == 1
+    assert ageing.certificate in base64.b64decode(bundle())
+    release.wait_for_webhook()
+
+
+def test_the_doctor_finds_what_is_wrong(release):
+    cluster, role = release.cluster, f"{RBAC}/clusterroles/aliquot-scheduler"
+    cluster.request(
+        "PATCH",
+        f"/api/v1/nodes/{NODE}/status",
+        {"status": {"nodeInfo": {"containerRuntimeVersion": "containerd://2.1.0"}}},
+    )
+    eventually(lambda: all(each["status"]["phase"] == "Running" for each in release.pods()))
+    assert doctor(release) == {}
+
+    rules = cluster.request("GET", role)["rules"]
+    mount = {"volumes": [{"name": "sockets", "hostPath": {"path": "/var/lib/kubelet/device-plugins"}}]}
+    cluster.create(pod("nvidia-device-plugin-daemonset-x", on=NODE, spec=mount))
+    cluster.request("PATCH", role, {"rules": [rule for rule in rules if rule["apiGroups"] != ["ray.io"]]})
+    try:
+        found = doctor(release)
+    finally:
+        cluster.request("PATCH", role, {"rules": rules})
+    assert found.keys() == {"permissions", "rivals"}
+    assert "failed: aliquot/aliquot-scheduler may not list rayclusters (ray.io)" in found["permissions"]
+    assert "default/nvidia-device-plugin-daemonset-x on gpu" in found["rivals"]
