@@ -69,6 +69,13 @@ def test_the_optional_parts(template):
     )
     webhooks = rendered["MutatingWebhookConfiguration", "aliquot-webhook"]["webhooks"]
     assert [each["failurePolicy"] for each in webhooks] == ["Fail", "Ignore"]
+    for name in ("alerts", "recording-rules"):
+        rule = rendered["PrometheusRule", f"aliquot-{name}"]
+        assert rule["spec"] == ryaml.loads((CHART / "files" / f"{name}.yaml").read_text())
+        assert rule["metadata"]["labels"]["release"] == "1"
+    dashboard = rendered["ConfigMap", "aliquot-dashboard"]
+    assert json.loads(dashboard["data"]["aliquot.json"]) == json.loads((CHART / "files" / "dashboard.json").read_text())
+    assert dashboard["metadata"]["labels"]["grafana_dashboard"] == "1"
 
 
 @pytest.mark.parametrize(

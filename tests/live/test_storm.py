@@ -1,6 +1,7 @@
 """The short fault run. bench/faults.py is the long one."""
 
 from tests.support.checker import GANG, GANG_SIZE, Books
+from tests.support.cluster import LEASE, eventually
 from tests.support.objects import granted, node, pod, with_meta
 from tests.support.storm import CARDS_PER_NODE, Storm
 
@@ -38,3 +39,12 @@ def test_the_checker_sees_what_it_is_for():
     assert report(held, *waiting)["fit_but_wait"] == ["w7000"]
     halves = granted("g0", "a-0", 9000, gpu=1, annotations=gang), pod("g1", gpu=1, annotations=gang)
     assert report(*halves)["partly_bound"] == ["g"]
+
+
+def test_a_leader_outlasts_a_few_failed_renewals(cluster, proxy, start_scheduler):
+    scheduler = start_scheduler(proxy)
+    failures = proxy.inject(f"PUT {LEASE}", status=500, times=4)
+    renewal = proxy.inject(f"PUT {LEASE}")
+    eventually(lambda: renewal.replies)
+    assert len(failures.bodies) == 4
+    assert "no longer leading" not in [entry["message"] for entry in scheduler.logs()]

@@ -47,7 +47,9 @@ class Cluster:
         self._local = threading.local()
 
     def request(self, method, path, body=None, *, allow=()):
-        if not hasattr(self._local, "connection"):
+        # The API server closes a connection that has been idle for 90 seconds.
+        used, self._local.used = getattr(self._local, "used", None), time.monotonic()
+        if used is None or self._local.used - used > 60:
             self._local.connection = http.client.HTTPSConnection(urlsplit(self.plane.server).netloc, context=self._tls)
         content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
         headers = {"Authorization": f"Bearer {self.plane.token}", "Content-Type": content_type}

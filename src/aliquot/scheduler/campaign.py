@@ -12,6 +12,8 @@ from aliquot.scheduler.settings import Settings
 
 log = logging.getLogger(__name__)
 
+_RETRIES_PER_PERIOD = 8
+
 
 class Campaign:
     def __init__(self, settings: Settings) -> None:
@@ -43,11 +45,12 @@ class Campaign:
             while not self._stop.is_set():
                 try:
                     await elector.step()
-                    self.standing_by = self.tenure is None
+                    self.standing_by, pause = self.tenure is None, elector.period
                 except ApiError as error:
-                    self.standing_by = False
+                    # At the usual pace, three failed requests in a row would cost the leader all its state.
+                    self.standing_by, pause = False, elector.period / _RETRIES_PER_PERIOD
                     log.warning("lease not renewed or taken", extra={"error": str(error)})
-                await asyncio.to_thread(self._stop.wait, elector.period)
+                await asyncio.to_thread(self._stop.wait, pause)
             if self._hand_over:
                 try:
                     await elector.resign()
