@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from aliquot.cluster.why import explain
 from aliquot.manifests import kinds
 from aliquot.model.policy import Options
-from tests.support.claims import dra_node, gpu_class, holding, wanting, wish
+from tests.support.claims import allocated, claim, dra_node, gpu_class, holding, wanting, wish
 from tests.support.objects import bare_node, container, granted, hami_node, labelled_node, node, pod, workload
 from tests.support.planning import NOW, inputs_of, plan, run
 from tests.support.remote import client, divided, mig_node, server, using
@@ -58,6 +58,13 @@ def test_the_whole_answer():
 QUOTA = namespaced("v1", "ResourceQuota", "q", hard={"limits.nvidia.com/gpumem": "3000"})
 HALF = [node("a", 16000), granted("x", "a-0", 9600)]
 CASES = {
+    "remove its request for example.com/fpga": [node("a", 16000), pod("p", gpu=1, **{"example.com/fpga": 1})],
+    "delete the claim old, which has devices and no running pod": [
+        dra_node("d", 1),
+        gpu_class(),
+        allocated(claim("old"), "d", "gpu-0"),
+        wanting("p"),
+    ],
     "lower nvidia.com/gpu from 3 to 2": [node("a", 16000, 16000), pod("p", gpu=3)],
     "lower nvidia.com/gpucores from 50 to 40": [
         node("a", 16000),
@@ -184,6 +191,18 @@ def test_a_gang_waits_for_pods_on_several_nodes():
     answer = why([node(name, 16000) for name in "abc"], held, pod_group("g", 2), many(2, "w", group="g"), name="w-1")
     assert answer["reason"] == "GangDoesNotFit"
     assert len(answer["changes"][0]["steps"][0]["objects"]) == 2
+
+
+def test_a_jobs_own_pods_may_be_what_it_waits_for():
+    answer = why(node("a", 16000), workload("Job", "sweep", pod("", gpu=1), parallelism=3), name="sweep-2")
+    assert list(holders(answer)) == ["sweep-0"]
+    assert [[step["action"] for step in change["steps"]] for change in answer["changes"]].count(["end", "wait"]) == 1
+
+
+def test_a_change_is_made_to_the_pods_of_its_gang_that_the_plan_would_place():
+    answer = why(node("a", 16000), pod_group("g", 2), many(3, "w", group="g", mem=8000), name="w-2")
+    assert changes(answer)[0] == "lower nvidia.com/gpumem from 8000 to 5333"
+    assert len(answer["changes"][0]["steps"][0]["objects"]) == 3
 
 
 def test_holders_of_claims_servers_cpu_and_limits():

@@ -125,7 +125,7 @@ class Holders:
 
     def _others(self, pods: list[Pod]) -> list[Pod]:
         """Those that are placed, the least missed first."""
-        others = (p for p in pods if p.node and not p.placeholder and p.job_key != self._pod.job_key)
+        others = (p for p in pods if p.node and not p.placeholder and p.uid != self._pod.uid)
         return sorted(others, key=lambda p: (not p.evictable, self._cost(p), p.priority, natural(p.key)))
 
     def _endable(self, pods: list[Pod]) -> list[Pod]:

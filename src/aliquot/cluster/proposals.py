@@ -16,14 +16,14 @@ from aliquot.model.pods import Pod, State
 from aliquot.model.queues import Resource
 from aliquot.model.refusals import Reason, Refusal
 
-_MOST_NODE_EDITS = 16  # of each sort
+_MOST_OF_A_SORT = 16
 
 
 def proposals(
     inputs: Inputs, engine: Engine, pod: Pod, refusal: Refusal, verdicts: Sequence[Verdict]
 ) -> Iterator[Edit | Dial]:
     """An edit of the pod is made to all the like pods that its gang waits with."""
-    mates = [pod] if pod.job.root.is_loose else [p for p in _waiting(engine, pod) if p.shape == pod.shape]
+    mates = [pod] if pod.job.root.is_loose else [p for p in _unbound(inputs, engine, pod) if p.shape == pod.shape]
     refs = list(map(ref_of, mates))
     source = inputs.found[kinds.POD][ref_of(pod)].object
     assert isinstance(source, objects.Pod)
@@ -35,10 +35,16 @@ def proposals(
         claims = [Ref(kinds.CLAIM, pod.namespace, mate.claims[at].partition("/")[2]) for mate in (pod, *mates)]
         if claims := list(filter(inputs.get, dict.fromkeys(claims))):
             yield from edits.claim_changes(inputs, claims)
+    unused = sorted(
+        key for key, each in engine.stock.holdings.items() if each.fact and not (each.placed or each.waiting)
+    )
+    for key in unused[:_MOST_OF_A_SORT]:
+        if inputs.get(ref := Ref(kinds.CLAIM, *key.split("/", 1))):
+            yield edits.release(ref)
     if refusal.reason is Reason.NO_SLOT:
         yield edits.add_slots(refs, pod.askers)
     if not pod.job.preemptible:
-        yield edits.make_preemptible(list(map(ref_of, _waiting(engine, pod))))
+        yield edits.make_preemptible(list(map(ref_of, _unbound(inputs, engine, pod))))
     yield from _about_nodes(engine, pod, refs, verdicts)
     yield from _about_limits(inputs, engine, pod, refusal)
 
@@ -51,24 +57,28 @@ def priorities(inputs: Inputs, engine: Engine, pod: Pod) -> Iterator[Edit]:
         if other.node and other.evictable and other.job.queue == pod.job.queue and other.job_key != pod.job_key
         if pod.priority <= other.priority < 1_000_000_000  # no class of a user's may be higher
     }
-    refs = list(map(ref_of, _waiting(engine, pod)))
+    refs = list(map(ref_of, _unbound(inputs, engine, pod)))
     for rival in sorted({min(rivals), max(rivals)}) if rivals else ():
         yield edits.raise_priority(inputs, refs, rival + 1)
 
 
-def _waiting(engine: Engine, pod: Pod) -> list[Pod]:
-    return [p for p in engine.pods.values() if p.job_key == pod.job_key and p.state is State.WAITING]
+def _unbound(inputs: Inputs, engine: Engine, pod: Pod) -> list[Pod]:
+    """The pods of its job that wait, or that only this plan has placed."""
+    mates = (p for p in engine.pods.values() if p.job_key == pod.job_key and not p.placeholder)
+    sources = ((mate, inputs.found[kinds.POD][ref_of(mate)].object) for mate in mates)
+    unbound = (mate for mate, source in sources if isinstance(source, objects.Pod) and not source.spec.node_name)
+    return [mate for mate in unbound if mate.state is not State.FINISHED]
 
 
 def _about_nodes(engine: Engine, pod: Pod, refs: Sequence[Ref], verdicts: Sequence[Verdict]) -> Iterator[Edit]:
     names = (name for verdict in verdicts for name in verdict.nodes)
     nodes = list(filter(None, map(engine.ledger.node, names)))
-    for node in [node for node in nodes if node.cordoned][:_MOST_NODE_EDITS]:
+    for node in [node for node in nodes if node.cordoned][:_MOST_OF_A_SORT]:
         yield edits.uncordon(node.name)
     # The taints that stand for a cordon or a fault are not for tolerating.
     in_service = (node for node in nodes if node.ready and not node.cordoned)
     taints = (tuple(taint for taint in node.taints if not pod.shape.nodes.tolerates(taint)) for node in in_service)
-    for each in list(dict.fromkeys(filter(None, taints)))[:_MOST_NODE_EDITS]:
+    for each in list(dict.fromkeys(filter(None, taints)))[:_MOST_OF_A_SORT]:
         yield edits.tolerate(refs, each)
 
 

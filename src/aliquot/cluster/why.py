@@ -141,16 +141,21 @@ def explain(
     answer.nodes = [*_server_groups(engine, pod), *_node_groups(engine, pod, verdicts)] if is_readable else []
     holders = Holders(engine, pod, why.refusal, verdicts)
     _name_holders(answer, inputs, holders.named())
-    waiting = (engine.pods[other] for other in engine.waiting)
     remedies = find_remedies(
         Trials(inputs, state, uid, now, lambda changed: loaded(changed).engine),
         list(proposals(inputs, engine, pod, why.refusal, verdicts)),
         list(priorities(inputs, engine, pod)) if why.refusal.reason.is_about_capacity else [],
         holders.pools() if pod.blocked is None else [],
-        [other for other in waiting if other.node is None and other.job_key != pod.job_key],
+        _rivals(engine, pod),
     )
     answer.changes = [_change(*each) for each in remedies]
     return answer
+
+
+def _rivals(engine: Engine, pod: Pod) -> list[Pod]:
+    """The other pods that wait, except those of its gang, which it needs."""
+    waiting = (other for other in map(engine.pods.__getitem__, engine.waiting) if other.node is None)
+    return [other for other in waiting if other is not pod and (other.job_key != pod.job_key or pod.job.root.is_loose)]
 
 
 def _source(inputs: Inputs, ref: Ref) -> objects.Pod:

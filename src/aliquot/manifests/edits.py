@@ -98,6 +98,8 @@ def pod_switches(pod: objects.Pod, refs: Sequence[Ref], profiles: Sequence[str])
         yield drop(f"its annotation {key}", partial(_annotate, key, text=None))
     for container in (*spec.init_containers, *spec.containers):
         written = container.resources.limits | container.resources.requests
+        for name in (name for name in written if "/" in name and not name.startswith(("nvidia.com/", "aliquot.io/"))):
+            yield drop(f"its request for {name}", partial(_ask, container.name, name, text="0"))
         for old in (name for name in written if name.startswith(mig.PREFIX)):
             for rank, new in enumerate(name for name in (mig.PREFIX + each for each in profiles) if name != old):
                 text = f"ask for {new} in place of {old}"
@@ -146,6 +148,11 @@ def raise_priority(inputs: Inputs, refs: Sequence[Ref], least: int) -> Edit:
 def uncordon(node: str) -> Edit:
     refs = [Ref(kinds.NODE, "", node)]
     return Edit("uncordon", f"uncordon {node}", 0.35, refs, lambda node: setattr(node.spec, "unschedulable", False))
+
+
+def release(ref: Ref) -> Edit:
+    text = f"delete the claim {ref.namespace}/{ref.name}, which has devices and no running pod"
+    return Edit("release", text, 0.4, [ref], lambda claim: setattr(claim, "status", claim_objects.ClaimStatus()))
 
 
 def claim_changes(inputs: Inputs, refs: Sequence[Ref]) -> Iterator[Edit | Dial]:
