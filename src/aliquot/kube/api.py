@@ -1,7 +1,7 @@
 """Requests to the API server, in raw bytes."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from typing import Any, BinaryIO
 
 import aiohttp
@@ -70,19 +70,26 @@ class Api:
         async with self._open(method, path, body, params, timeout, media_type) as response:
             return await response.read()
 
+    async def stream(
+        self, path: str, params: Params, *, silent_seconds: float, media_type: str = JSON
+    ) -> AsyncGenerator[bytes, None]:
+        """A long reply, in the pieces in which it arrives."""
+        timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=silent_seconds)
+        async with self._open("GET", path, None, params, timeout, media_type) as response:
+            async for chunk in response.content.iter_any():
+                yield chunk
+
     async def lines(self, path: str, params: Params, *, silent_seconds: float) -> AsyncGenerator[list[bytes], None]:
         """The lines of a streamed reply, in the batches in which they arrive."""
-        timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=silent_seconds)
-        async with self._open("GET", path, None, params, timeout) as response:
+        async with aclosing(self.stream(path, params, silent_seconds=silent_seconds)) as chunks:
             rest = b""
-            async for chunk in response.content.iter_any():
+            async for chunk in chunks:
                 *lines, rest = (rest + chunk).split(b"\n")
                 yield lines
 
     async def download(self, path: str, params: Params, file: BinaryIO, *, silent_seconds: float) -> None:
-        timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=silent_seconds)
-        async with self._open("GET", path, None, params, timeout) as response:
-            async for chunk in response.content.iter_any():
+        async with aclosing(self.stream(path, params, silent_seconds=silent_seconds)) as chunks:
+            async for chunk in chunks:
                 file.write(chunk)
 
     @asynccontextmanager

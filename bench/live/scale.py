@@ -1,0 +1,55 @@
+"""Aliquot on a large cluster, against itself on one a tenth of the size."""
+
+import time
+from functools import partial
+from pathlib import Path
+
+from bench.live import scenes
+from bench.live.report import Figures, middle, print_table, verdict
+from bench.live.stage import ALIQUOT, Stage, cpu_seconds, peak_mib, perform, share_of_core, until_quiet
+from bench.live.witness import check, witnessing
+
+_MOST_GROWTH = 12
+_MOST_MIB = 1024
+_MOST_IDLE_PERCENT = 2
+_IDLE_SECONDS = 10
+_TIME, _MEMORY, _IDLE = "Start to last bind, s", "Peak memory, MiB", "Idle, % of a core"
+
+
+def compare(nodes: int, pods: int, runs: int, stores: Path) -> bool:
+    sizes = {(nodes // 10, pods // 10): (small := list[Figures]()), (nodes, pods): (large := list[Figures]())}
+    for _ in range(runs):
+        for size, row in sizes.items():
+            row.append(perform(scenes.mixed_backlog(*size), stores, partial(_schedule, size[1])))
+    print_table("Aliquot", {f"{size[0]:,} nodes, {size[1]:,} pods": row for size, row in sizes.items()})
+    growth, mib, idle = middle(large, _TIME) / middle(small, _TIME), middle(large, _MEMORY), middle(large, _IDLE)
+    return all(
+        [
+            verdict(f"{growth:.1f} times the time, for a target of at most {_MOST_GROWTH}", growth <= _MOST_GROWTH),
+            verdict(f"{mib:.0f} MiB, for a target of under {_MOST_MIB}", mib < _MOST_MIB),
+            verdict(f"{idle:.1f}% when idle, for a target of under {_MOST_IDLE_PERCENT}", idle < _MOST_IDLE_PERCENT),
+        ]
+    )
+
+
+async def _schedule(pods: int, stage: Stage) -> Figures:
+    async with witnessing(stage.api) as witness:
+        began, server_cpu = time.monotonic(), stage.server_cpu()
+        with stage.scheduler(ALIQUOT) as scheduler:
+            await witness.until(pods)
+            figures = {
+                _TIME: time.monotonic() - began,
+                "Its CPU, s": cpu_seconds(scheduler),
+                "Server's CPU, s": stage.server_cpu() - server_cpu,
+                _MEMORY: peak_mib(scheduler),
+            }
+    # The first would be writing events for minutes yet, so a second is the one that idles.
+    began = time.monotonic()
+    with stage.scheduler(ALIQUOT) as scheduler:
+        await scheduler.until(lambda: '"scheduling"' in scheduler.log.read_text())
+        figures["Restart, s"] = time.monotonic() - began
+        await until_quiet(scheduler)
+        figures[_IDLE] = 100 * await share_of_core(scheduler, _IDLE_SECONDS)
+        figures[_MEMORY] = max(figures[_MEMORY], peak_mib(scheduler))
+    await check(stage, pods, granted=True)
+    return figures
