@@ -5,6 +5,7 @@ import logging
 from datetime import UTC, datetime
 
 _BUILT_IN = vars(logging.makeLogRecord({})).keys() | {"message"}
+_encode = json.JSONEncoder(default=str).encode
 
 
 class _JsonLines(logging.Formatter):
@@ -17,10 +18,13 @@ class _JsonLines(logging.Formatter):
         }
         if record.exc_info:
             entry["traceback"] = self.formatException(record.exc_info)
-        return json.dumps(entry, default=str)
+        return _encode(entry)
 
 
 def log_as_json(level: str) -> None:
+    # No line shows its caller, thread or process, and finding them is much of a line's cost.
+    logging._srcfile = None
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonLines())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)

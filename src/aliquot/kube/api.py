@@ -108,7 +108,8 @@ class Api:
         except InputError as error:
             raise ApiError(401, str(error)) from None
         patch = f"application/{'strategic-' * path.startswith('/api/')}merge-patch+json"
-        headers = {"Content-Type": patch if method == "PATCH" else media_type, "Accept": media_type}
+        content_type = patch if method == "PATCH" else media_type
+        headers = {"User-Agent": "aliquot", "Content-Type": content_type, "Accept": media_type}
         if credentials.authorization:
             headers["Authorization"] = credentials.authorization
         try:
@@ -139,7 +140,8 @@ class Api:
 async def connect(target: Target) -> AsyncIterator[Api]:
     credentials = await Credentials.find(target)
     connector = aiohttp.TCPConnector(limit=0)
-    async with aiohttp.ClientSession(connector=connector, headers={"User-Agent": "aliquot"}) as session:
+    no_cookies = aiohttp.DummyCookieJar()
+    async with aiohttp.ClientSession(connector=connector, cookie_jar=no_cookies) as session:
         yield Api(credentials, session)
 
 

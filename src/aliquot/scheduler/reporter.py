@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 _WRITES_PER_SECOND = 100
 _LONGEST_GIVE_WAY = 0.5
 _LOOK_SECONDS = 0.1
+_LOOK_SHARE = 0.01  # of the time, at most: each look goes through the whole backlog
 _REVIEW_SECONDS = 2.0
 _REVIEW_SHARE = 0.05  # of the time, at most
 _RETRY_SECONDS = 10.0
@@ -83,13 +84,15 @@ class Reporter:
     async def _look(self) -> None:
         """Explain changed pods soon, and review all the others now and then if the cluster has changed."""
         tracker, engine = self._tracker, self._tracker.engine
-        reviewed, next_review = engine.version, 0.0
+        reviewed, next_review, looking = engine.version, 0.0, 0.0
         while True:
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(max(_LOOK_SECONDS, looking / _LOOK_SHARE))
             for uid in [uid for uid, moment in self._retry_at.items() if moment <= time.monotonic()]:
                 del self._retry_at[uid]
                 tracker.unexplained.add(uid)
+            started = time.thread_time()
             fresh = {uid for uid in tracker.unexplained if not engine.is_due(uid)}
+            looking = time.thread_time() - started
             tracker.unexplained -= fresh
             await self._explain(fresh)
             if engine.version != reviewed and time.monotonic() >= next_review:
@@ -112,10 +115,14 @@ class Reporter:
             refusal, code = why.refusal, why.refusal.reason.value
             # Unschedulable makes an autoscaler add a node, which cannot help a pod that waits for anything else.
             reason = "Unschedulable" if refusal.reason.is_about_capacity else code
+            # The API server marks a gated pod itself, and a terminating one is leaving.
+            is_marked_anyway = refusal.reason in (Reason.GATED, Reason.TERMINATING)
+            bare = Condition("PodScheduled", "False", reason, f"{code}: ")
             for pod in (pod for pod in why.pods if pod.uid in unbound):
                 self._reasons[pod.uid] = code
-                # The API server marks a gated pod itself, and a terminating one is leaving.
-                if refusal.reason not in (Reason.GATED, Reason.TERMINATING):
+                if is_marked_anyway or (not unbound[pod.uid].pod.blocked and _is_said(unbound[pod.uid], bare)):
+                    self._conditions.pop(pod.uid, None)
+                else:
                     self._say(unbound[pod.uid], reason, code, describe(why.subject_for(pod), refusal))
             await asyncio.sleep(0)
 
