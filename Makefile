@@ -37,6 +37,8 @@ bench: shim
 	$(BIN)/python bench/diagnose.py
 	$(BIN)/python bench/packing.py
 	$(BIN)/python bench/shim.py
+	$(BIN)/python bench/start.py
+	$(BIN)/python -m bench.live
 
 # Needs uv.
 lock:

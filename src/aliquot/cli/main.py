@@ -1,5 +1,7 @@
 """The `aliquot` command."""
 
+import atexit
+import gc
 import io
 import sys
 from typing import Annotated
@@ -61,6 +63,9 @@ def _options(
 
 
 def main() -> None:
+    # Modules and a cluster's records are many, and hardly ever garbage: look for cycles seldom, and not on the way out.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -1,0 +1,40 @@
+"""How long a command takes when it has next to nothing to do, beside an empty Python.
+
+Usage: python bench/start.py [RUNS]
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+ROOT = Path(__file__).parents[1]
+COMMANDS = {
+    "python -c pass": ["-c", "pass"],
+    **{
+        f"aliquot {words}": ["-m", "aliquot", *words.split()]
+        for words in ("--help", "plan examples/remote-and-mig.yaml", "plan examples/")
+    },
+}
+
+
+def main() -> None:
+    runs = int(sys.argv[1]) if len(sys.argv) > 1 else 9
+    print("| Command | ms |\n| --- | --- |")
+    with tempfile.TemporaryDirectory() as compiled:
+        # An installed package has its bytecode. The first run, which is not counted, writes it.
+        environment = os.environ | {"PYTHONPYCACHEPREFIX": compiled, "PYTHONDONTWRITEBYTECODE": ""}
+        for name, arguments in COMMANDS.items():
+            times = []
+            for _ in range(1 + runs):
+                began = time.perf_counter()
+                subprocess.run([sys.executable, *arguments], env=environment, cwd=ROOT, capture_output=True, check=True)
+                times.append(1000 * (time.perf_counter() - began))
+            print(f"| `{name}` | {median(times[1:]):.0f} ({min(times[1:]):.0f} to {max(times[1:]):.0f}) |")
+
+
+if __name__ == "__main__":
+    main()
