@@ -1,7 +1,8 @@
 import pytest
 
 from aliquot.engine.mix import MOST_DEMANDS, Mix
-from aliquot.model.cards import Ask, Share
+from aliquot.model.cards import WHOLE_PORTION, Ask, CardKind, Share
+from aliquot.model.filters import CardFilter, ModelFilter
 from aliquot.model.pods import Shape
 from aliquot.model.policy import Policy
 from tests.support.objects import bare_node, granted, node, pod
@@ -62,6 +63,45 @@ def test_free_form_requests_make_a_bounded_number_of_weights():
     for mib in range(1, 5000):
         mix.count(Shape(asks=(Ask(1, Share(mib)),)), 1)
     mix.count(Shape(asks=(Ask(1, Share(4001)),)), 100)
-    weights = mix.weigh()
+    weights = mix.weigh({})
     assert len(weights) == MOST_DEMANDS
     assert max(weights, key=weights.get).share == Share(4001)
+
+
+def test_the_default_keeps_a_scarce_model_for_the_pods_that_need_it():
+    # More pods name the common model, but it has room for them and to spare.
+    fleet = [node("rare", 16000, model="T4"), node("common", *[16000] * 4)]
+    picky = [
+        pod(f"later-{n}", gpu=1, annotations={"nvidia.com/use-gputype": model})
+        for n, model in enumerate(["A100", "A100", "T4"])
+    ]
+    result = plan(*fleet, pod("any", gpu=1), *picky)
+    assert (result.node("any"), result.pending) == ("common", {})
+
+
+def test_the_default_keeps_a_large_card_for_the_pod_that_needs_it():
+    fleet = [node("a", 80000), node("b", 16000, 16000, 16000)]
+    assert not plan(*fleet, *(pod(f"small-{n}", mem=8000) for n in range(6)), pod("vast", mem=80000)).pending
+
+
+SMALL, LARGE = CardKind(16000, "T4", 100), CardKind(80000, "A100", 100)
+
+
+@pytest.mark.parametrize(
+    ("count", "mib", "models", "pods", "times"),
+    [
+        pytest.param(1, 16000, (), 100, 1, id="anywhere"),
+        pytest.param(1, 16000, ("A100",), 900, 10, id="by-model"),
+        pytest.param(1, 80000, (), 900, 10, id="by-memory"),
+        pytest.param(4, 16000, (), 900, 2 * 10, id="by-width"),
+        pytest.param(1, 80000, (), 20, 5, id="half-needed"),
+        pytest.param(1, 80000, (), 2, 1, id="hardly-needed"),
+        pytest.param(1, 16000, ("H100",), 1, 1, id="nowhere"),
+    ],
+)
+def test_a_shape_counts_more_where_its_cards_are_few_and_needed(count, mib, models, pods, times):
+    mix = Mix()
+    mix.count(Shape(resources=(("cpu", 1),), asks=(Ask(1, Share(portion=WHOLE_PORTION)),)), 380)
+    mix.count(Shape(asks=(Ask(count, Share(mib)),), cards=CardFilter(ModelFilter(models))), pods)
+    weights = {demand.cpu_milli: weight for demand, weight in mix.weigh({(SMALL, 2): 72, (LARGE, 8): 8}).items()}
+    assert weights[0] / pods == pytest.approx(times * weights[1] / 380)

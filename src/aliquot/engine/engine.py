@@ -9,7 +9,7 @@ from aliquot.engine.clearing import put_back
 from aliquot.engine.cycle import Cycle
 from aliquot.engine.inquiry import Inquiry
 from aliquot.engine.latecomers import cards_for_bound
-from aliquot.engine.mix import Mix
+from aliquot.engine.mix import Mix, fleet_of
 from aliquot.engine.stock import Holding
 from aliquot.engine.waiting import Explainer, Why
 from aliquot.engine.world import World
@@ -34,6 +34,7 @@ class Engine:
             world, cycle.topology, cycle.nominations, cycle.reservation, evictions=options.evictions
         )
         self._mix = Mix()
+        self._weighed_kinds = world.ledger.kinds
         self._stuck: set[str] = set()
         self.options = options
         self.inquiry = Inquiry(world, cycle)
@@ -228,14 +229,15 @@ class Engine:
 
     def reweigh(self) -> None:
         """Take the packing weights from the current pods now, without waiting for them to drift."""
-        weights = self._mix.weigh()
+        self._weighed_kinds = self.ledger.kinds
+        weights = self._mix.weigh(fleet_of(self.ledger.now))
         self._world.now.scorer.set_weights(weights)
         self._world.soon.scorer.set_weights(weights)
 
     def decide(self, now: float, most: int | None = None) -> Decisions:
         """Try up to `most` jobs, in turn. The ledger counts each decision at once."""
         self._world.time = now
-        if self._mix.drifted:
+        if self._mix.drifted or self._weighed_kinds != self.ledger.kinds:
             self.reweigh()
         decisions = self._cycle.run(most)
         self.version += bool(decisions.placements or decisions.clearances or decisions.withdrawn)

@@ -1,15 +1,20 @@
-"""Which GPU shapes the cluster's pods have, and how often: what the default policy keeps room for."""
+"""Which GPU shapes the cluster's pods have, how often, and how few places they have: what to keep room for."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
 
+import numpy as np
 from msgspec import Struct
 
-from aliquot.model.cards import MAX_CARDS_PER_NODE, Share
+from aliquot.engine.columns import Columns
+from aliquot.model.cards import ALL_CORES, MAX_CARDS_PER_NODE, MILLION, CardKind, Share
 from aliquot.model.filters import ModelFilter
 from aliquot.model.pods import Shape
 
 MOST_DEMANDS = 128
+_MOST_SCARCITY = Fraction(32)  # or the pods of one rare card would leave no weight to tell the others apart
 
 
 class Demand(Struct, frozen=True, order=True):
@@ -18,8 +23,17 @@ class Demand(Struct, frozen=True, order=True):
     share: Share
     models: ModelFilter
 
+    def fits(self, kind: CardKind) -> bool:
+        return self.share.memory_on(kind.memory_mib) <= kind.memory_mib and self.models.allows(kind.model)
+
+    def share_of(self, kind: CardKind) -> int:
+        """Millionths of each card that it takes: the larger of its memory and its compute."""
+        memory = self.share.memory_on(kind.memory_mib) * MILLION // kind.memory_mib if kind.memory_mib else MILLION
+        return min(max(memory, self.share.cores * MILLION // ALL_CORES), MILLION)
+
 
 Weights = dict[Demand, int]
+Fleet = Mapping[tuple[CardKind, int], int]  # cards in service, by their kind and by how many their node has
 
 
 class Mix:
@@ -40,7 +54,7 @@ class Mix:
         """New weights void every cached score, so they wait until half as many pods have come or gone."""
         return 2 * self._changes > self._weighed
 
-    def weigh(self) -> Weights:
+    def weigh(self, fleet: Fleet) -> Weights:
         """The commonest shapes. Free-form requests make thousands, so near ones count as their commonest."""
         self._weighed = self._counts.total()
         self._changes = 0
@@ -49,7 +63,41 @@ class Mix:
         for demand, count in _commonest_first(self._counts):
             leader = leaders.setdefault(_bucket(demand), demand)
             weights[leader] = weights.get(leader, 0) + count
-        return dict(_commonest_first(weights)[:MOST_DEMANDS])
+        pods = dict(_commonest_first(weights)[:MOST_DEMANDS])
+        scarcity = _scarcity(pods, fleet)
+        # A pod of several cards is the harder to place, and the more to lose.
+        return {each: int(n * math.isqrt(each.count * MILLION) * scarcity[each]) for each, n in pods.items()}
+
+
+def fleet_of(columns: Columns) -> Fleet:
+    kind = columns.cards(np.arange(columns.height)).kind
+    step = MAX_CARDS_PER_NODE + 1
+    codes, cards = np.unique(kind * step + (kind > 0).sum(axis=1, keepdims=True), return_counts=True)
+    kinds = {number: each for each, number in columns.kinds.items() if each}
+    counted = zip(codes.tolist(), cards.tolist(), strict=True)
+    return {(kinds[code // step], code % step): count for code, count in counted if code // step in kinds}
+
+
+def _scarcity(pods: Weights, fleet: Fleet) -> dict[Demand, Fraction]:
+    """How many times more each shape counts, because its model, memory or width confines it to part of the cluster.
+
+    Pods confined to a tenth of the GPU count ten times, if they also ask for a tenth of all that is asked. If they ask
+    for less they count in proportion: cards that few pods need are better spent on packing well.
+    """
+    supply = {(kind, width): cards * kind.share for (kind, width), cards in fleet.items()}
+    kinds = {kind for kind, _ in fleet}
+    homes: dict[Demand, frozenset[tuple[CardKind, int]]] = {}
+    asked: Counter[frozenset[tuple[CardKind, int]]] = Counter()
+    for demand, count in pods.items():
+        sizes = {kind: demand.share_of(kind) * kind.share // MILLION for kind in kinds if demand.fits(kind)}
+        homes[demand] = home = frozenset(key for key in fleet if key[0] in sizes and key[1] >= demand.count)
+        asked[home] += count * demand.count * min((sizes[kind] for kind, _ in home), default=0)
+    scarcity = {}
+    for home in asked:
+        narrowness = min(Fraction(sum(supply.values()), sum(supply[key] for key in home) or 1), _MOST_SCARCITY)
+        confined = Fraction(sum(amount for other, amount in asked.items() if other <= home), asked.total() or 1)
+        scarcity[home] = max(narrowness * min(confined * narrowness, Fraction(1)), Fraction(1))
+    return {demand: scarcity[home] for demand, home in homes.items()}
 
 
 def _demands(shape: Shape) -> Iterator[Demand]:

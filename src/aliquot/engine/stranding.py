@@ -2,12 +2,10 @@
 
 For one shape, a node strands all its free GPU if the shape does not fit there, and otherwise what is free on cards
 too full for it, plus part of what the node's free CPU could not feed. A node's figure is the sum over the shapes,
-each weighted by its number of pods over the square root of its share of a card. Small shares count for more because
-they alone can fill the last part of a card. Every figure is a whole number below 2**53, so it is
+each with its weight in the mix over the square of its share of a card. Small shares count for more because they
+alone can fill the last part of a card. Every figure is a whole number below 2**53, so it is
 exact also where it is held as a float for speed, and equal nodes tie exactly.
 """
-
-import math
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +13,7 @@ from numpy.typing import NDArray
 from aliquot.engine.candidates import Candidates
 from aliquot.engine.columns import Cards, Columns, Cursor, Ints, Mask
 from aliquot.engine.mix import Weights
-from aliquot.model.cards import ALL_CORES, MILLION, CardKind
+from aliquot.model.cards import MILLION, CardKind
 from aliquot.model.nodes import CPU
 
 Floats = NDArray[np.float64]
@@ -24,7 +22,7 @@ _UNFED_TENTHS = 3
 _NEVER = (1 << 31) - 1
 _MOST_CPU = 10**9
 _TOTAL_WEIGHT = 1 << 16
-_LEAST_SHARE = MILLION // 16  # or one tiny pod would outweigh all others
+_LEAST_SHARE = MILLION // 4  # or a few tiny pods would outweigh all others
 
 
 class Stranding:
@@ -136,16 +134,11 @@ def _how_many(takes: Mask) -> NDArray[np.int16]:
 
 def _on_kind(kind: CardKind | None, weights: Weights) -> list[tuple[int, int, int]]:
     """For each shape on one kind of card: the memory it needs, the GPU that one millicore feeds, and its weight."""
-    card_mib, model, *_ = kind or CardKind(0, "", 0)
     figures = []
-    for demand, pods in weights.items():
-        memory = demand.share.memory_on(card_mib)
-        share = max(memory * MILLION // card_mib if card_mib else MILLION, demand.share.cores * MILLION // ALL_CORES)
-        share = min(share, MILLION)
-        weight = pods * MILLION // math.isqrt(max(share, _LEAST_SHARE))
-        fits = kind is not None and demand.models.allows(model)
-        figures.append(
-            (min(memory, _NEVER) if fits else _NEVER, demand.count * share // max(demand.cpu_milli, 1), weight)
-        )
+    for demand, weight in weights.items():
+        share = demand.share_of(kind) if kind else MILLION
+        memory = min(demand.share.memory_on(kind.memory_mib), _NEVER) if kind and demand.fits(kind) else _NEVER
+        feed = demand.count * share // max(demand.cpu_milli, 1)
+        figures.append((memory, feed, weight * MILLION**2 // max(share, _LEAST_SHARE) ** 2))
     total = sum(weight for _, _, weight in figures)
     return [(memory, feed, max(weight * _TOTAL_WEIGHT // total, 1)) for memory, feed, weight in figures]
