@@ -1,67 +1,130 @@
-"""How full the default policy packs the Alibaba traces at 130% demand, beside `binpack` and FGD's published figures.
+"""How full the default policy packs the Alibaba traces, beside FGD's published means; and what waits when pods leave.
 
-Usage: ALIQUOT_TRACES=FOLDER python bench/packing.py [SEEDS]
-
-Each replay is a process of its own, run as a user would, so the time and memory include start-up.
+Usage: ALIQUOT_TRACES=FOLDER python bench/packing.py [--seeds N] [--plot FILE] [--only packing|leaving]
 """
 
-import json
+import argparse
 import os
-import subprocess
+import resource
 import sys
 import time
 from pathlib import Path
 from statistics import mean, median
 
-# The mean of 10 seeds, from the expected results in hkust-adsl/kubernetes-scheduler-simulator, and the margin to reach.
+import numpy as np
+
+from aliquot.model.nodes import Node
+from aliquot.model.policy import Options, Policy
+from aliquot.simulate import report, trace
+from aliquot.simulate.replay import replay
+from aliquot.simulate.timeline import Timeline
+
+# At 100% and 130% demand: means of 10 seeds, from the expected results in hkust-adsl/kubernetes-scheduler-simulator.
 FGD = {
-    "default": (95.39, 0.2),
-    "cpu250": (93.41, 0.2),
-    "gpuspec33": (94.55, 0.2),
-    "gpushare100": (86.90, -0.1),
-    "multigpu40": (96.99, -0.1),
+    "default": (95.23, 95.39),
+    "cpu250": (93.20, 93.41),
+    "gpushare100": (86.64, 86.90),
+    "gpuspec33": (87.84, 94.55),
+    "multigpu40": (96.91, 96.99),
 }
+LEAST_ON_DEFAULT = 95.8
+MOST_BEHIND_AT_100 = 0.1
 MOST_MIB = 500
+DEMANDS = np.arange(70, 131)
+AT_100, AT_130 = 30, 60
 
 
-def replay(folder: Path, trace: str, seed: int, policy: str) -> dict[str, float]:
-    command = [sys.executable, "-m", "aliquot", "simulate", "-o", "json", f"--policy={policy}", "--demand=1.3"]
-    command += [f"--nodes={folder}/openb_node_list_gpu_node.csv", f"--pods={folder}/openb_pod_list_{trace}.csv"]
-    started = time.perf_counter()
-    with subprocess.Popen([*command, f"--shuffle={seed}"], stdout=subprocess.PIPE) as process:
-        printed = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"simulate failed on {trace}")
-    mib = usage.ru_maxrss / (1 << 20 if sys.platform == "darwin" else 1 << 10)
-    return json.loads(printed) | {"seconds": time.perf_counter() - started, "mib": mib}
+def curve(folder: Path, fleet: list[Node], name: str, seed: int, policy: Policy) -> tuple[list[float], float]:
+    """The percent allocated at each of DEMANDS, and the CPU seconds that it took."""
+    started = time.process_time()
+    pods = trace.read_pods(f"{folder}/openb_pod_list_{name}.csv")
+    outcome = replay(fleet, trace.arrivals(pods, seed, trace.capacity_milli(fleet) * 13 // 10), policy)
+    seconds = time.process_time() - started
+    return [outcome.allocated_at(demand) for demand in DEMANDS], seconds
+
+
+def spread(figures: np.ndarray) -> str:
+    return f"{mean(figures):.2f} ({min(figures):.2f} to {max(figures):.2f})"
+
+
+def packing(folder: Path, fleet: list[Node], seeds: int, plot: Path | None) -> list[str]:
+    """Returns the targets that are missed."""
+    print("| Trace | At 100% | FGD | Margin | At 130% | FGD | Margin | `binpack` | CPU seconds |")
+    print("| --- " * 9 + "|")
+    missed, curves = [], {}
+    for name, (fgd_100, fgd_130) in FGD.items():
+        runs = [curve(folder, fleet, name, seed, Policy.DEFAULT) for seed in range(1, seeds + 1)]
+        ours, (binpack, _) = np.array([run[0] for run in runs]), curve(folder, fleet, name, 1, Policy.BINPACK)
+        curves[name] = ours, binpack
+        at_100, at_130 = ours[:, AT_100], ours[:, AT_130]
+        print(
+            f"| {name} | {spread(at_100)} | {fgd_100:.2f} | {mean(at_100) - fgd_100:+.2f} "
+            f"| {spread(at_130)} | {fgd_130:.2f} | {mean(at_130) - fgd_130:+.2f} "
+            f"| {binpack[AT_130]:.2f} | {median(run[1] for run in runs):.1f} |",
+            flush=True,
+        )
+        if mean(at_100) < fgd_100 - MOST_BEHIND_AT_100:
+            missed.append(f"{name} at 100%")
+        if mean(at_130) <= fgd_130 or (name == "default" and mean(at_130) < LEAST_ON_DEFAULT):
+            missed.append(f"{name} at 130%")
+    mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> (20 if sys.platform == "darwin" else 10)
+    print(f"\nLargest resident size: {mib} MiB\n")
+    if plot:
+        draw(curves, plot)
+    return missed + ["memory"] * (mib > MOST_MIB)
+
+
+def draw(curves: dict[str, tuple[np.ndarray, list[float]]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 3.4), layout="constrained")
+    panels = figure.subplots(1, len(curves), sharey=True)
+    for axes, (name, (ours, binpack)) in zip(panels, curves.items(), strict=True):
+        axes.plot(DEMANDS, np.minimum(DEMANDS, 100), "--", color="grey", linewidth=1, label="nothing stranded")
+        axes.fill_between(DEMANDS, ours.min(axis=0), ours.max(axis=0), alpha=0.25, linewidth=0)
+        axes.plot(DEMANDS, ours.mean(axis=0), label=f"Aliquot: mean and range of {len(ours)} seeds")
+        axes.plot(DEMANDS, binpack, label="binpack: one seed")
+        axes.plot([100, 130], FGD[name], "x", color="black", label="FGD: published means")
+        axes.set(title=name, xticks=[70, 100, 130], ylim=(70, 101))
+        axes.grid(alpha=0.3)
+    panels[0].set_ylabel("GPU allocated, %")
+    panels[len(panels) // 2].set_xlabel("GPU asked for, % of the cluster")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
+    figure.savefig(path, dpi=100)
+
+
+def leaving(folder: Path, fleet: list[Node]) -> None:
+    """The trace never asks for more than 66 cards at once, so it is given few."""
+    print("| Cards | Consolidation | Allocated while a pod waits | Pods that waited | Mean wait, s | p99, s ", end="")
+    print("| Evictions | Dropped |\n" + "| --- " * 8 + "|")
+    stays = trace.read_stays(f"{folder}/openb_pod_list_default.csv")
+    for nodes in (fleet[::100], fleet[::120]):
+        for evictions in (False, True):
+            row = report.summary(Timeline(nodes, Options(evictions=evictions)).replay(stays), nodes, Policy.DEFAULT)
+            print(
+                f"| {row['cards']} | {'on' if evictions else 'off'} | {row['allocated_percent_while_waiting']:.1f}% "
+                f"| {row['waited']:,} | {row['wait_seconds_mean']:,.0f} | {row['wait_seconds_p99']:,.0f} "
+                f"| {row['evictions']:,} | {row['dropped']} |",
+                flush=True,
+            )
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--plot", type=Path, help="draw the packing curves")
+    parser.add_argument("--only", choices=("packing", "leaving"))
+    arguments = parser.parse_args()
     if "ALIQUOT_TRACES" not in os.environ:
-        print("skipped: ALIQUOT_TRACES is not set; docs/packing.md says where the traces are")
+        print("skipped: ALIQUOT_TRACES is not set; docs/figures.md says where the traces are")
         return 0
     folder = Path(os.environ["ALIQUOT_TRACES"])
-    seeds = range(1, 1 + int(sys.argv[1] if len(sys.argv) > 1 else 3))
-    print("| Trace | Aliquot | Range | FGD | Margin | `binpack` | Aliquot at 100% | Pods | Seconds | MiB |")
-    print("| --- " * 10 + "|")
-    missed = []
-    for trace, (fgd, margin) in FGD.items():
-        runs = [replay(folder, trace, seed, "default") for seed in seeds]
-        binpack = mean(replay(folder, trace, seed, "binpack")["allocated_percent"] for seed in seeds)
-        scores = [run["allocated_percent"] for run in runs]
-        mib = max(run["mib"] for run in runs)
-        at_100 = mean(run["allocated_percent_at_100"] for run in runs)
-        print(
-            f"| {trace} | {mean(scores):.2f} | {min(scores):.2f} to {max(scores):.2f} | {fgd:.2f} "
-            f"| {mean(scores) - fgd:+.2f} | {binpack:.2f} | {at_100:.2f} "
-            f"| {mean(run['placed'] + run['dropped'] for run in runs):,.0f} "
-            f"| {median(run['seconds'] for run in runs):.1f} | {mib:.0f} |",
-            flush=True,
-        )
-        if mean(scores) < fgd + margin or mib > MOST_MIB:
-            missed.append(trace)
-    print(f"Targets missed on: {', '.join(missed)}" if missed else "All targets met.")
+    fleet = trace.read_nodes(f"{folder}/openb_node_list_gpu_node.csv")
+    missed = [] if arguments.only == "leaving" else packing(folder, fleet, arguments.seeds, arguments.plot)
+    if arguments.only != "packing":
+        leaving(folder, fleet)
+    if missed:
+        print(f"\nTargets missed: {', '.join(missed)}")
     return bool(missed)
 
 

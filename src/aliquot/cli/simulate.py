@@ -1,16 +1,18 @@
 """aliquot simulate"""
 
 import math
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import typer
 
-from aliquot.cli.common import Format, OutputOption, PolicyOption, print_json
+from aliquot.cli.common import Format, NoEvictionsOption, OutputOption, PolicyOption, print_json
 from aliquot.model.errors import InputError
-from aliquot.model.policy import Policy
+from aliquot.model.policy import Options, Policy
 
 _MOST_DEMAND = 100
+_Arrival = TypeVar("_Arrival")
 
 
 def simulate(
@@ -24,29 +26,34 @@ def simulate(
         float | None,
         typer.Option(metavar="RATIO", help="Add copies of pods, or stop early, to ask for this much of all GPU."),
     ] = None,
+    leave: Annotated[
+        bool, typer.Option("--leave", help="Pods come and go by creation_time and deletion_time, and wait for room.")
+    ] = False,
+    no_evictions: NoEvictionsOption = False,
     policy: PolicyOption = Policy.DEFAULT,
     plot: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Draw allocation against demand, as PNG, SVG or PDF.")
+        Path | None, typer.Option(metavar="FILE", help="Draw allocation against demand or time, as PNG, SVG or PDF.")
     ] = None,
     placements: Annotated[Path | None, typer.Option(metavar="FILE", help="Write each pod's place, as CSV.")] = None,
     output: OutputOption = Format.TABLE,
 ) -> None:
     """Replay a trace and report how full the cluster got."""
-    from rich.console import Console
-    from rich.progress import track
-
     from aliquot.simulate import report, trace
-    from aliquot.simulate.replay import replay
+    from aliquot.simulate.replay import Outcome, replay
+    from aliquot.simulate.timeline import History, Timeline
 
     if demand is not None and not 0 < demand <= _MOST_DEMAND:
         raise InputError(f"--demand must be above 0 and at most {_MOST_DEMAND}, such as 1.3 for 130%")
+    if leave and (shuffle is not None or demand is not None):
+        raise InputError("--leave follows the trace's own times, so it cannot go with --shuffle or --demand")
     report.check_destinations(plot, placements, [Path(nodes), Path(pods)])
     fleet = trace.read_nodes(nodes)
-    target = None if demand is None else math.ceil(demand * trace.capacity_milli(fleet))
-    arriving = trace.arrivals(trace.read_pods(pods), shuffle, target)
-    notes = Console(stderr=True)
-    shown = track(arriving, "Placing pods", console=notes, transient=True, disable=not notes.is_terminal)
-    outcome = replay(fleet, shown, policy)
+    outcome: Outcome | History
+    if leave:
+        outcome = Timeline(fleet, Options(policy, not no_evictions)).replay(_with_progress(trace.read_stays(pods)))
+    else:
+        target = None if demand is None else math.ceil(demand * trace.capacity_milli(fleet))
+        outcome = replay(fleet, _with_progress(trace.arrivals(trace.read_pods(pods), shuffle, target)), policy)
     if placements:
         report.write_placements(outcome, placements)
     if plot:
@@ -56,3 +63,11 @@ def simulate(
         print_json(summary)
     else:
         print(report.as_text(summary))
+
+
+def _with_progress(arriving: list[_Arrival]) -> Iterable[_Arrival]:
+    from rich.console import Console
+    from rich.progress import track
+
+    notes = Console(stderr=True)
+    return track(arriving, "Placing pods", console=notes, transient=True, disable=not notes.is_terminal)

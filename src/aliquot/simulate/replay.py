@@ -29,10 +29,15 @@ class Outcome:
         return next((allocated for demand, allocated in self.curve if demand >= demand_percent), None)
 
 
-def replay(nodes: list[Node], pods: Iterable[Pod], policy: Policy) -> Outcome:
-    engine = Engine(Options(policy, evictions=False))
+def engine_on(nodes: list[Node], options: Options) -> Engine:
+    engine = Engine(options)
     for node in nodes:
         engine.set_node(node)
+    return engine
+
+
+def replay(nodes: list[Node], pods: Iterable[Pod], policy: Policy) -> Outcome:
+    engine = engine_on(nodes, Options(policy, evictions=False))
     capacity = capacity_milli(nodes)
     outcome = Outcome()
     asked = allocated = 0

@@ -2,6 +2,7 @@
 
 import random
 from functools import cache
+from typing import NamedTuple
 
 from msgspec import structs
 
@@ -10,10 +11,16 @@ from aliquot.model.errors import InputError
 from aliquot.model.filters import CardFilter, ModelFilter
 from aliquot.model.nodes import CPU, MEMORY, Node
 from aliquot.model.pods import Pod, Shape
-from aliquot.simulate.table import MAX_ROWS, read_rows
+from aliquot.simulate.table import MAX_ROWS, Row, read_rows
 
 # A trace counts in thousandths of a card, so its cards have 1,000 units of memory and as many slots.
 MILLI = 1000
+_POD_COLUMNS = ("name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli")
+
+
+class Stay(NamedTuple):
+    pod: Pod
+    seconds: int  # how long it runs, once it has started
 
 
 def read_nodes(path: str) -> list[Node]:
@@ -31,15 +38,27 @@ def read_nodes(path: str) -> list[Node]:
 
 
 def read_pods(path: str) -> list[Pod]:
-    pods: list[Pod] = []
-    for row in read_rows(path, ("name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli"), optional=("gpu_spec",)):
-        count = row.number("num_gpu")
-        milli = row.number("gpu_milli", MILLI) if count else 0
-        if count and not milli:
-            raise row.error(f"num_gpu is {count} but gpu_milli is 0; a whole card is {MILLI}")
-        shape = _shape(row.number("cpu_milli"), row.number("memory_mib"), count, milli, row.text("gpu_spec"))
-        pods.append(Pod(str(len(pods)), "", row.name("name"), shape, askers=("main",) * len(shape.asks)))
-    return pods
+    return [_pod(str(at), row) for at, row in enumerate(read_rows(path, _POD_COLUMNS, optional=("gpu_spec",)))]
+
+
+def read_stays(path: str) -> list[Stay]:
+    """In order of arrival."""
+    stays: list[Stay] = []
+    for row in read_rows(path, (*_POD_COLUMNS, "creation_time", "deletion_time"), optional=("gpu_spec",)):
+        created, deleted = row.number("creation_time"), row.number("deletion_time")
+        if deleted < created:
+            raise row.error(f"deletion_time is {deleted}, before the creation_time of {created}")
+        stays.append(Stay(structs.replace(_pod(str(len(stays)), row), created=float(created)), deleted - created))
+    return sorted(stays, key=lambda stay: stay.pod.created)
+
+
+def _pod(uid: str, row: Row) -> Pod:
+    count = row.number("num_gpu")
+    milli = row.number("gpu_milli", MILLI) if count else 0
+    if count and not milli:
+        raise row.error(f"num_gpu is {count} but gpu_milli is 0; a whole card is {MILLI}")
+    shape = _shape(row.number("cpu_milli"), row.number("memory_mib"), count, milli, row.text("gpu_spec"))
+    return Pod(uid, "", row.name("name"), shape, askers=("main",) * len(shape.asks))
 
 
 @cache
