@@ -109,7 +109,7 @@ def test_it_follows_a_cluster_from_the_leader_and_from_a_standby(rig, start_sche
     expect(page.locator("#status")).to_contain_text("No answer")
 
 
-def test_a_thousand_nodes_are_paged_and_searched(serve, page):
+def test_a_thousand_nodes_are_paged_and_searched(serve, page, tmp_path):
     nodes = [node(f"n{at}", *[16000] * 8) for at in range(1000)]
     pods = [granted(f"job-{at}-{card}", f"n{at}-{card}", 5000 + at) for at in range(1000) for card in range(4)]
     page.goto(serve([*nodes, *pods, *(pod(f"late-{at}", mem=90000) for at in range(300))]))
@@ -120,6 +120,7 @@ def test_a_thousand_nodes_are_paged_and_searched(serve, page):
     expect(page.locator("#range")).to_have_text("31\N{EN DASH}60 of 1,000 nodes")
     page.select_option("#order", "granted")
     expect(page.locator(".node .name").first).to_have_text("n999")
+    page.screenshot(path=tmp_path / "many.png")
     page.keyboard.press("/")
     page.keyboard.type("JOB-731-2")
     page.reload()  # the search is in the URL
