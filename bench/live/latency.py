@@ -33,8 +33,8 @@ async def _probe(name: str, running: int, probes: int, stage: Stage) -> Figures:
         with stage.scheduler(name) as scheduler:
             async with asyncio.timeout(600):
                 while not await _all_refused(stage):
-                    await asyncio.sleep(1)
-                    await until_quiet(scheduler)
+                    await asyncio.sleep(2)
+            await until_quiet(scheduler)
             own_cpu, server_cpu = cpu_seconds(scheduler), stage.server_cpu()
             for number in range(probes):
                 began = time.monotonic()

@@ -25,6 +25,7 @@ _LOOK_SECONDS = 0.1
 _LOOK_SHARE = 0.01  # of the time, at most: each look goes through the whole backlog
 _REVIEW_SECONDS = 2.0
 _REVIEW_SHARE = 0.05  # of the time, at most
+_STRETCH_SECONDS = 0.002
 _RETRY_SECONDS = 10.0
 _MOST_EVENTS = 20_000
 _MOST_MESSAGE = 2000
@@ -104,13 +105,14 @@ class Reporter:
         unbound, engine = self._tracker.unbound, self._tracker.engine
         if len(self._reasons) > 2 * len(unbound):
             self._reasons = {uid: reason for uid, reason in self._reasons.items() if uid in unbound}
-        tried = []
+        tried, since = [], time.monotonic()
         for entry in (entry for uid in uids if (entry := unbound.get(uid)) and entry.held is None):
             pod = engine.pods.get(entry.ref.uid)
             if entry.failure and (pod is None or pod.node is not None):
                 self._say(entry, "SchedulerError", _BIND_FAILED, entry.failure)
             else:
                 tried.append(entry.ref.uid)
+        since = await _pause_after_stretch(since)
         for why in engine.refusals(tried):
             refusal, code = why.refusal, why.refusal.reason.value
             # Unschedulable makes an autoscaler add a node, which cannot help a pod that waits for anything else.
@@ -124,7 +126,7 @@ class Reporter:
                     self._conditions.pop(pod.uid, None)
                 else:
                     self._say(unbound[pod.uid], reason, code, describe(why.subject_for(pod), refusal))
-            await asyncio.sleep(0)
+            since = await _pause_after_stretch(since)
 
     def _say(self, entry: Unbound, reason: str, code: str, text: str) -> None:
         uid, message = entry.ref.uid, f"{code}: {text}"[:_MOST_MESSAGE]
@@ -180,6 +182,14 @@ class Reporter:
         log.info("waiting", extra={"pod": entry.pod.key, "reason": condition.message})
         self.warn(entry.ref, "FailedScheduling", condition.message)
         return True
+
+
+async def _pause_after_stretch(since: float) -> float:
+    """A new pod needs several turns of the loop to be bound, so one turn would not do. Returns the stretch's start."""
+    if time.monotonic() < since + _STRETCH_SECONDS:
+        return since
+    await asyncio.sleep(_STRETCH_SECONDS)
+    return time.monotonic()
 
 
 def _is_said(entry: Unbound, condition: Condition) -> bool:
