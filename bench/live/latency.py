@@ -31,9 +31,7 @@ async def _probe(name: str, running: int, probes: int, stage: Stage) -> Figures:
     waits = []
     async with witnessing(stage.api) as witness:
         with stage.scheduler(name) as scheduler:
-            async with asyncio.timeout(600):
-                while not await _all_refused(stage):
-                    await asyncio.sleep(2)
+            await asyncio.wait_for(_until_all_refused(stage), 600)
             await until_quiet(scheduler)
             own_cpu, server_cpu = cpu_seconds(scheduler), stage.server_cpu()
             for number in range(probes):
@@ -52,5 +50,8 @@ async def _probe(name: str, running: int, probes: int, stage: Stage) -> Figures:
     return figures
 
 
-async def _all_refused(stage: Stage) -> bool:
-    return all(pod["status"].get("conditions") for pod in await stage.listed(PODS, "spec.nodeName="))
+async def _until_all_refused(stage: Stage) -> None:
+    while True:
+        await asyncio.sleep(3)
+        if all(pod["status"].get("conditions") for pod in await stage.listed(PODS, "spec.nodeName=")):
+            return

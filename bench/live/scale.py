@@ -1,9 +1,13 @@
 """Aliquot on a large cluster, against itself on one a tenth of the size."""
 
+import json
+import sys
 import time
+import urllib.request
 from functools import partial
 from pathlib import Path
 
+from aliquot.sandbox.children import Child
 from bench.live import scenes
 from bench.live.report import Figures, middle, print_table, verdict
 from bench.live.stage import ALIQUOT, Stage, cpu_seconds, peak_mib, perform, share_of_core, until_quiet
@@ -50,6 +54,17 @@ async def _schedule(pods: int, stage: Stage) -> Figures:
         figures["Restart, s"] = time.monotonic() - began
         await until_quiet(scheduler)
         figures[_IDLE] = 100 * await share_of_core(scheduler, _IDLE_SECONDS)
+        figures["A scrape, s"] = _scrape_seconds(scheduler)
         figures[_MEMORY] = max(figures[_MEMORY], peak_mib(scheduler))
     await check(stage, pods, granted=True)
     return figures
+
+
+def _scrape_seconds(scheduler: Child) -> float:
+    lines = map(json.loads, scheduler.log.read_text().splitlines())
+    address = next(line["address"] for line in lines if line["message"] == "started")
+    began = time.monotonic()
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{address}/metrics", timeout=120) as reply:
+        if b"\naliquot_gpu_memory_granted_bytes{" not in reply.read():
+            sys.exit("the metrics page has no ledger")
+    return time.monotonic() - began

@@ -197,7 +197,7 @@ class _Agent:
             return web.Response(status=503, text=f"the kubelet has not taken {' or '.join(waiting)}\n")
         return web.Response(text="ok\n")
 
-    async def _scrape(self, request: web.Request) -> web.Response:
+    async def _scrape(self, request: web.Request) -> web.StreamResponse:
         try:
             readings = await self._hardware.read()
         except TimeoutError:

@@ -5,13 +5,12 @@ import logging
 import math
 import signal
 import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any, NamedTuple
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from typing import Any, Protocol
 
 from aiohttp import web
-from prometheus_client.core import Metric
-from prometheus_client.exposition import choose_encoder
+from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
 from aliquot.kube.credentials import in_cluster
@@ -19,7 +18,8 @@ from aliquot.model.errors import AliquotError
 
 log = logging.getLogger(__name__)
 
-Handler = Callable[[web.Request], Awaitable[web.Response]]
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+_TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 def on_stop_signal() -> asyncio.Event:
@@ -89,16 +89,17 @@ async def serving_app(
         await runner.cleanup()
 
 
-async def metrics_page(request: web.Request, make: Callable[[], Collector], lasting: Collector) -> web.Response:
+class _Page(Protocol):
+    def parts(self) -> Sequence[bytearray]: ...
+
+
+async def metrics_page(request: web.Request, make: Callable[[], _Page], lasting: Collector) -> web.StreamResponse:
     """The series that `make` gives, after those of `lasting`. A large page takes seconds, so a thread makes it."""
-    encode, content_type = choose_encoder(request.headers.get("Accept", ""))
-    families = list(lasting.collect())
-    body = await asyncio.to_thread(lambda: encode(_Families([*families, *make().collect()])))
-    return web.Response(body=body, headers={"Content-Type": content_type})
-
-
-class _Families(NamedTuple):
-    families: list[Metric]
-
-    def collect(self) -> list[Metric]:
-        return self.families
+    parts: list[bytes | bytearray] = [generate_latest(lasting), *(await asyncio.to_thread(make)).parts()]
+    response = web.StreamResponse(headers={"Content-Type": _TEXT_FORMAT})
+    response.content_length = sum(map(len, parts))
+    with suppress(ConnectionError):  # the scraper has given up
+        await response.prepare(request)
+        for part in parts if request.method != "HEAD" else ():
+            await response.write(part)
+    return response

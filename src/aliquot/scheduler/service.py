@@ -80,7 +80,7 @@ class Service:
             return web.Response(text="standby\n")
         return web.Response(status=503, text="starting\n")
 
-    async def _scrape(self, request: web.Request) -> web.Response:
+    async def _scrape(self, request: web.Request) -> web.StreamResponse:
         """Only the leader shows the ledger, so a sum over all schedulers counts each card once."""
         books = Books()
         if self._term is not None and self._term.deciding:
