@@ -1,5 +1,5 @@
 # One image for the scheduler, the webhook, the agent, and the init container of a remote GPU's pod.
-FROM python:3.13-slim AS build
+FROM python:3.11-slim AS build
 WORKDIR /source
 COPY pyproject.toml constraints.txt README.md ./
 COPY shim shim
@@ -8,7 +8,7 @@ COPY src src
 COPY deploy/chart deploy/chart
 RUN python -m venv /opt/aliquot && /opt/aliquot/bin/pip install --no-cache-dir -c constraints.txt '.[agent,webhook]'
 
-FROM python:3.13-slim
+FROM python:3.11-slim
 COPY --from=build /opt/aliquot /opt/aliquot
 ENV PATH=/opt/aliquot/bin:$PATH PYTHONUNBUFFERED=1
 USER 65532:65532

@@ -9,17 +9,7 @@ import typer.main
 from aliquot.admission.registration import registration
 from aliquot.cli.main import app
 from aliquot.manifests.native import EXEMPT_NAMESPACES
-from tests.support.release import CHART, helm
-
-EVERYTHING = {
-    "takeover": ["kai-scheduler"],
-    "exemptNamespaces": [],
-    "imagePullSecrets": [{"name": "pull"}],
-    "scheduler": {"sidecars": [{"name": "login", "image": "proxy"}], "extraArgs": ["--no-evictions"]},
-    "webhook": {"certManager": True, "hideGpusEverywhere": True, "nodeSelector": {"pool": "system"}},
-    "agent": {"cdiCommand": ["nvidia-ctk", "cdi", "generate"], "runtimeClassName": "", "kubeletDir": "/data/kubelet"},
-    "monitoring": {"serviceMonitors": True, "rules": True, "grafanaDashboard": True, "labels": {"release": "1"}},
-}
+from tests.support.release import CHART, EVERYTHING, helm
 
 
 @pytest.fixture

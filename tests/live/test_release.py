@@ -9,6 +9,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import ryaml
 
 from aliquot.admission.certificates import self_signed
 from aliquot.sandbox.claim_nodes import claim_objects
@@ -16,7 +17,7 @@ from tests.support.claims import claiming, template, wish
 from tests.support.cluster import PODS, Cluster, eventually, path_of
 from tests.support.objects import GRANTS, HAMI_ALLOCATED, bare_node, container, pod, workload
 from tests.support.planning import run
-from tests.support.release import HOME, REGISTRATION, Release, namespace
+from tests.support.release import CHART, EVERYTHING, HOME, REGISTRATION, Release, helm, namespace
 from tests.support.remote import remote
 from tests.support.rig import NODE, working
 from tests.support.teams import priority_class, queue
@@ -243,6 +244,21 @@ def test_the_certificate_outlives_an_upgrade_and_is_renewed_in_time(release):
     assert len(served() - first) == 1
     assert ageing.certificate in base64.b64decode(bundle())
     release.wait_for_webhook()
+
+
+def test_the_api_server_accepts_the_optional_parts_that_it_knows(release):
+    (release.folder / "values.json").write_text(json.dumps(EVERYTHING))
+    rendered = helm(
+        release.folder, "template", CHART, "--namespace=default", "-f", release.folder / "values.json"
+    ).stdout
+    kinds = {"Deployment", "DaemonSet", "ConfigMap", "MutatingWebhookConfiguration", "ValidatingAdmissionPolicy"}
+    items = [each for each in ryaml.loads_all(rendered) if each and each["kind"] in kinds]
+    assert {each["kind"] for each in items} == kinds
+    for item in items:
+        item["metadata"]["name"] += "-trial"
+        release.cluster.request(
+            "POST", f"{path_of(item).replace('policys', 'policies')}?dryRun=All&fieldValidation=Strict", item
+        )
 
 
 def test_the_doctor_finds_what_is_wrong(release):

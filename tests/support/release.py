@@ -17,6 +17,15 @@ from tests.support.rig import NODE, Rig
 CHART = Path(__file__).parents[2] / "deploy" / "chart"
 HOME = "/api/v1/namespaces/aliquot"
 REGISTRATION = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/aliquot-webhook"
+EVERYTHING = {
+    "takeover": ["kai-scheduler"],
+    "exemptNamespaces": [],
+    "imagePullSecrets": [{"name": "pull"}],
+    "scheduler": {"sidecars": [{"name": "login", "image": "proxy"}], "extraArgs": ["--no-evictions"]},
+    "webhook": {"certManager": True, "hideGpusEverywhere": True, "nodeSelector": {"pool": "system"}},
+    "agent": {"cdiCommand": ["nvidia-ctk", "cdi", "generate"], "runtimeClassName": "", "kubeletDir": "/data/kubelet"},
+    "monitoring": {"serviceMonitors": True, "rules": True, "grafanaDashboard": True, "labels": {"release": "1"}},
+}
 
 
 def helm(folder, *arguments):
