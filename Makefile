@@ -37,6 +37,7 @@ bench: shim
 	$(BIN)/python bench/diagnose.py
 	$(BIN)/python bench/packing.py
 	$(BIN)/python bench/shim.py
+	$(BIN)/python -m bench.faults
 	$(BIN)/python bench/start.py
 	$(BIN)/python -m bench.live
 

@@ -7,10 +7,13 @@ requests and watches fail.
 """
 
 import itertools
+import shutil
 import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from aliquot.sandbox.programs import install_programs
@@ -25,6 +28,14 @@ PAUSE_SECONDS = 15
 MOST_PARTLY_BOUND_SECONDS = 3 * (LEASE_SECONDS + 5 + GRACE_SECONDS)
 
 
+@contextmanager
+def kept_on_error() -> Iterator[Path]:
+    folder = Path(tempfile.mkdtemp(prefix="aliquot-"))
+    print(f"The logs are in {folder}, and stay there if the run fails.")
+    yield folder
+    shutil.rmtree(folder)
+
+
 def sample(storm: Storm, seconds: float) -> None:
     leader, report = storm.leader(), storm.report()
     sizes = [
@@ -36,12 +47,12 @@ def sample(storm: Storm, seconds: float) -> None:
     print(*(f"{cell:>11}" for cell in row), flush=True)
 
 
-def main(minutes: float = 20, seed: float = 1) -> int:
+def main(minutes: float = 20, seed: float = 1) -> None:
     with (
-        tempfile.TemporaryDirectory(prefix="aliquot-") as folder,
+        kept_on_error() as folder,
         Storm(
             install_programs(),
-            Path(folder),
+            folder,
             nodes=NODES,
             jobs_per_second=JOBS_PER_SECOND,
             lease_seconds=LEASE_SECONDS,
@@ -77,9 +88,10 @@ def main(minutes: float = 20, seed: float = 1) -> int:
         failures = [*filled["violations"], *storm.crashes()]
         if settled["longest_partly_bound_seconds"] > MOST_PARTLY_BOUND_SECONDS:
             failures.append(f"a gang was partly bound for more than {MOST_PARTLY_BOUND_SECONDS} s")
-    print(*failures or ["No violation"], sep="\n")
-    return bool(failures)
+        if failures:
+            sys.exit("\n".join(map(str, failures)))
+    print("No violation")
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(float, sys.argv[1:])))
+    main(*map(float, sys.argv[1:]))

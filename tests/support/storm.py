@@ -46,6 +46,7 @@ class Storm(ExitStack):
         self._lease_seconds = lease_seconds
         self._random = random.Random(seed)
         self._calm = True
+        self._jobs = []
         try:
             self._set_up(programs, nodes, jobs_per_second, seed)
         except BaseException:
@@ -141,7 +142,7 @@ class Storm(ExitStack):
         api = await stack.enter_async_context(connect(Target(str(self._plane.kubeconfig))))
         self._churn = Churn(api, seed, jobs_per_second, self._cards)
         self._churning = asyncio.create_task(self._churn.run())
-        jobs = [self._churning, asyncio.create_task(Kubelet(api, []).run())]
+        self._jobs = jobs = [self._churning, asyncio.create_task(Kubelet(api, []).run())]
         stack.push_async_callback(asyncio.wait, jobs)
         for job in jobs:
             stack.callback(job.cancel)
@@ -158,6 +159,8 @@ class Storm(ExitStack):
         """As a Deployment would."""
         for scheduler in self.schedulers:
             scheduler.child.revive()
+        for job in filter(asyncio.Task.done, self._jobs):
+            job.result()  # if the pods have stopped coming, this says why
         return self.schedulers
 
     def _leader_at_work(self):

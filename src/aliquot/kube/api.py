@@ -1,5 +1,6 @@
 """Requests to the API server, in raw bytes."""
 
+import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager
 from typing import Any, BinaryIO
@@ -66,16 +67,14 @@ class Api:
         media_type: str = JSON,
     ) -> bytes:
         """A PATCH is a strategic merge for built-in core objects, and a plain merge for others."""
-        timeout = aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS)
-        async with self._open(method, path, body, params, timeout, media_type) as response:
+        async with self._open(method, path, body, params, media_type, seconds=seconds) as response:
             return await response.read()
 
     async def stream(
         self, path: str, params: Params, *, silent_seconds: float, media_type: str = JSON
     ) -> AsyncGenerator[bytes, None]:
         """A long reply, in the pieces in which it arrives."""
-        timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=silent_seconds)
-        async with self._open("GET", path, None, params, timeout, media_type) as response:
+        async with self._open("GET", path, None, params, media_type, silent_seconds=silent_seconds) as response:
             async for chunk in response.content.iter_any():
                 yield chunk
 
@@ -99,8 +98,10 @@ class Api:
         path: str,
         body: object,
         params: Params | None,
-        limits: aiohttp.ClientTimeout,
-        media_type: str = JSON,
+        media_type: str,
+        *,
+        seconds: float | None = None,
+        silent_seconds: float | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         credentials = self._credentials
         try:
@@ -113,18 +114,22 @@ class Api:
         if credentials.authorization:
             headers["Authorization"] = credentials.authorization
         try:
-            async with self._session.request(
-                method,
-                credentials.server + path,
-                data=body if body is None or isinstance(body, bytes) else msgspec.json.encode(body),
-                params=params,
-                headers=headers,
-                timeout=limits,
-                ssl=credentials.tls,
-                server_hostname=credentials.server_name,
-                proxy=credentials.proxy,
-                allow_redirects=False,
-            ) as response:
+            # Not aiohttp's total limit, which swallows a cancellation that comes at the same moment.
+            async with (
+                asyncio.timeout(seconds),
+                self._session.request(
+                    method,
+                    credentials.server + path,
+                    data=body if body is None or isinstance(body, bytes) else msgspec.json.encode(body),
+                    params=params,
+                    headers=headers,
+                    timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=silent_seconds),
+                    ssl=credentials.tls,
+                    server_hostname=credentials.server_name,
+                    proxy=credentials.proxy,
+                    allow_redirects=False,
+                ) as response,
+            ):
                 if response.status == 401:
                     credentials.expire()
                 if response.status >= 300:

@@ -70,6 +70,8 @@ class Service:
             await campaign
 
     async def _health(self, _: web.Request) -> web.Response:
+        if self._term is not None and self._term.is_stuck:
+            return web.Response(status=503, text="a spell as leader has not ended\n")
         return web.Response(text="ok\n")
 
     async def _ready(self, _: web.Request) -> web.Response:

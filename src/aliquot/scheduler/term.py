@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 _JOBS_PER_CYCLE = 16
 _TENURE_CHECK_SECONDS = 0.5
+_LONGEST_STOP_SECONDS = 30.0
 
 
 class Term:
@@ -40,6 +41,7 @@ class Term:
         self._metrics = metrics
         self._tenure = tenure
         self._stopping = False
+        self._overdue_at = math.inf
         self._half_life = settings.usage_half_life
         self.engine = Engine(settings.options)
         self._tracker = Tracker(self.engine, settings.names)
@@ -58,6 +60,11 @@ class Term:
     def tracker(self) -> Tracker:
         return self._tracker
 
+    @property
+    def is_stuck(self) -> bool:
+        """It should have ended long ago. The Lease is renewed meanwhile, so no other scheduler can take over."""
+        return time.monotonic() > self._overdue_at
+
     async def run(self, stop: asyncio.Event) -> bool:
         """Until the tenure ends or `stop` is set. True if no write, ours or a forerunner's, can still land."""
         try:
@@ -66,6 +73,7 @@ class Term:
                 while self._tenure.seconds_left() and not stop.is_set():
                     await wait(stop, min(self._tenure.seconds_left(), _TENURE_CHECK_SECONDS))
                 self._stopping = True
+                self._overdue_at = time.monotonic() + _LONGEST_STOP_SECONDS
                 if self._tenure.seconds_left():
                     await self._binder.drain()
                 work.cancel()
