@@ -98,7 +98,7 @@ def leaving(folder: Path, fleet: list[Node]) -> None:
     print("| Cards | Consolidation | Allocated while a pod waits | Pods that waited | Mean wait, s | p99, s ", end="")
     print("| Evictions | Dropped |\n" + "| --- " * 8 + "|")
     stays = trace.read_stays(f"{folder}/openb_pod_list_default.csv")
-    for nodes in (fleet[::120], fleet[::150]):
+    for nodes in (fleet[::100], fleet[::120]):
         for evictions in (False, True):
             row = report.summary(Timeline(nodes, Options(evictions=evictions)).replay(stays), nodes, Policy.DEFAULT)
             print(
