@@ -51,10 +51,10 @@ def test_waiting_pods_are_planned_afterwards_and_not_counted():
 
 def test_a_whole_card_stays_on_its_size_and_a_slice_may_change_model():
     nodes = node("big", 80000, 80000), node("small", 16000, 16000, model="Tesla T4")
-    pods = pod("whole", gpu=1, on="big"), granted("x", "big-1", 60000), granted("y", "big-1", 8000)
+    pods = pod("whole", gpu=1, on="big"), granted("x", "big-1", 60000), granted("y", "small-0", 8000)
     result, summary = repack(*nodes, *pods)
     assert result.grants("whole")[0][1] == 80000
-    assert changes(summary) == {("y", "model"): "would run on Tesla T4, not A100 SXM4 80GB"}
+    assert changes(summary) == {("y", "model"): "would run on A100 SXM4 80GB, not Tesla T4"}
 
 
 def test_kais_fractions_come_under_a_limit_and_its_reservation_pods_go():
