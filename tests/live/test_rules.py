@@ -2,7 +2,8 @@
 
 In that test many small clusters share one API server, each with labels of its own. Where `plan` picks a node,
 kube-scheduler is given the pod with a resource that only that node has, and must bind it. Where `plan` refuses,
-kube-scheduler is given the pod as it is, and must refuse too. ALIQUOT_CASES sets how many clusters.
+kube-scheduler is given the pod as it is, and must refuse too. ALIQUOT_CASES sets how many clusters, or
+with FIRST:END, their seeds.
 """
 
 import os
@@ -19,7 +20,7 @@ from tests.support.rules import local_class, mounting, storage_class, volume, vo
 from tests.support.storage import SELECTED_NODE, VOLUME_CLAIMS, VOLUMES, clear_storage, listed, provision
 from tests.support.teams import asking, priority_class
 
-CASES = int(os.environ.get("ALIQUOT_CASES", "36"))
+SEEDS = range(*map(int, os.environ.get("ALIQUOT_CASES", "36").split(":")))
 AT_ONCE = 50
 ROUNDS = 4
 
@@ -93,8 +94,8 @@ def test_room_that_another_scheduler_keeps_goes_only_to_a_higher_priority(cluste
 def test_both_schedulers_agree_on_random_clusters(cluster, programs, tmp_path):
     cluster.request("POST", "/api/v1/namespaces", OTHER, allow=[409])
     outcomes, disagreements = Counter(), []
-    for first in range(0, CASES, AT_ONCE):
-        cases = [RandomCluster(seed) for seed in range(first, min(first + AT_ONCE, CASES))]
+    for first in range(0, len(SEEDS), AT_ONCE):
+        cases = [RandomCluster(seed) for seed in SEEDS[first : first + AT_ONCE]]
         cluster.create(*(item for case in cases for item in case.objects + case.volumes + case.running))
         for case in cases:
             for name, status in case.statuses.items():
@@ -105,16 +106,19 @@ def test_both_schedulers_agree_on_random_clusters(cluster, programs, tmp_path):
                 eventually(lambda: all_named_volumes_are_bound(cluster))
                 state = listed(cluster, "/api/v1/pods", "Pod") + listed(cluster, VOLUMES, "PersistentVolume")
                 state += listed(cluster, VOLUME_CLAIMS, "PersistentVolumeClaim")
-                pods, ours = [], {}
+                pods, ours, whys, their_whys = [], {}, {}, {}
                 for case in cases:
                     own = [item for item in state if item["metadata"]["name"].startswith(f"{case.name}-")]
                     result = plan(OTHER, case.objects, own, newcomer := case.next_pod(number))
                     name = newcomer["metadata"]["name"]
                     ours[name] = result.node(name) if result.placed else None
+                    whys[name] = result.pending.get(name)
                     outcomes[result.pending[name]["reason"] if result.pending else "placed"] += 1
                     pods.append(case.pinned(newcomer, ours[name]) if result.placed else newcomer)
-                theirs = verdicts(cluster, scheduler, pods, meanwhile=lambda: provision(cluster))
-                disagreements += [(name, ours[name], theirs[name]) for name in ours if ours[name] != theirs[name]]
+                theirs = verdicts(cluster, scheduler, pods, meanwhile=lambda: provision(cluster), whys=their_whys)
+                for name in (name for name in ours if ours[name] != theirs[name]):
+                    disagreements.append(name)
+                    print(f"{name}: we say {ours[name] or whys[name]}; they say {theirs[name] or their_whys[name]}")
         cluster.clear()
         cluster.request("DELETE", "/api/v1/namespaces/other/pods?gracePeriodSeconds=0")
         clear_storage(cluster)

@@ -138,6 +138,7 @@ def test_attach_limits_count_each_volume_once():
         == "VolumeLimit: fits on 1 node, but disk.example.com can attach no more volumes; a node's limit is 2"
     )
     assert not plan(cluster, attachment("x", "a"), attachment("y", "a"), pod("p", spec=mounting("z"))).placed
+    assert not plan(cluster, attachment("x", "a"), pod("p", spec=mounting("x", "z"))).placed
 
 
 def test_a_pod_is_evicted_for_room_under_an_attach_limit():

@@ -34,8 +34,9 @@ def controllers(programs, folder, kubeconfig, *names):
     return _running(programs, folder, "kube-controller-manager", *flags)
 
 
-def verdicts(cluster, scheduler, pods, meanwhile=lambda: None):
-    """The node that kube-scheduler gives each pod, or None. Those that it refuses are deleted again."""
+def verdicts(cluster, scheduler, pods, meanwhile=lambda: None, whys=None):
+    """The node that kube-scheduler gives each pod, or None. Those that it refuses are deleted again, and their
+    conditions put in `whys`."""
     cluster.create(*(pod | {"spec": pod["spec"] | {"schedulerName": "default-scheduler"}} for pod in pods))
     names = [pod["metadata"]["name"] for pod in pods]
 
@@ -50,5 +51,7 @@ def verdicts(cluster, scheduler, pods, meanwhile=lambda: None):
     seen = eventually(all_tried, seconds=60 + len(pods))
     nodes = {name: seen[name]["spec"].get("nodeName") for name in names}
     for name in (name for name, node in nodes.items() if node is None):
+        if whys is not None:
+            whys[name] = seen[name]["status"]["conditions"][0]["message"]
         cluster.request("DELETE", f"{PODS}/{name}?gracePeriodSeconds=0")
     return nodes

@@ -106,9 +106,10 @@ class Storage:
                 stays = other.state in view.value and other.uid not in absent
                 (present if stays else passing).update(other.ties.attachments if other.ties else ())
             new = Counter(driver for driver, _ in wanted - present)
-            # A volume is detached a while after its last pod has gone.
+            # A volume is detached a while after its last pod has gone. As in kube-scheduler, it counts until then
+            # even if this pod wants it.
             lingering = limits.attached if view is View.NOW else limits.attached - passing
-            held = Counter(driver for driver, _ in present | (lingering - wanted if view is not View.IDLE else set()))
+            held = Counter(driver for driver, _ in present | (lingering if view is not View.IDLE else set()))
             for driver in sorted(new.keys() & limits.most.keys()):
                 if held[driver] + new[driver] > limits.most[driver]:
                     yield row, driver, limits.most[driver]
