@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from fractions import Fraction
+from functools import lru_cache
 
 import numpy as np
 from msgspec import Struct
@@ -17,7 +18,7 @@ MOST_DEMANDS = 128
 _MOST_SCARCITY = Fraction(32)  # or the pods of one rare card would leave no weight to tell the others apart
 
 
-class Demand(Struct, frozen=True, order=True):
+class Demand(Struct, frozen=True, order=True, cache_hash=True):
     cpu_milli: int
     count: int
     share: Share
@@ -100,10 +101,10 @@ def _scarcity(pods: Weights, fleet: Fleet) -> dict[Demand, Fraction]:
     return {demand: scarcity[home] for demand, home in homes.items()}
 
 
-def _demands(shape: Shape) -> Iterator[Demand]:
-    for ask in shape.asks:
-        if ask.count <= MAX_CARDS_PER_NODE and not ask.share.profile:
-            yield Demand(shape.cpu_milli, ask.count, ask.share, shape.cards.models)
+@lru_cache(maxsize=4096)
+def _demands(shape: Shape) -> tuple[Demand, ...]:
+    asks = (ask for ask in shape.asks if ask.count <= MAX_CARDS_PER_NODE and not ask.share.profile)
+    return tuple(Demand(shape.cpu_milli, ask.count, ask.share, shape.cards.models) for ask in asks)
 
 
 def _commonest_first(counts: Weights) -> list[tuple[Demand, int]]:

@@ -42,13 +42,14 @@ class Scorer:
         self._columns = columns
         self._eligibility = eligibility
         self._policy = policy
-        self._stranding = Stranding(columns, {})
+        self._weights: Weights = {}
+        self._stranding: Stranding | None = None
         self._scores: Recent[Shape, Scores] = Recent(columns, lambda s: Scores(columns.height, s), _MOST_CELLS)
         self._known: dict[Hashable, tuple[int, int, list[int]]] = {}
 
     def set_weights(self, weights: Weights) -> None:
-        if weights != self._stranding.weights:
-            self._stranding = Stranding(self._columns, weights)
+        if weights != self._weights:
+            self._weights, self._stranding = weights, None
             self._scores.clear()
             self._known.clear()
 
@@ -126,8 +127,8 @@ class Scorer:
         scores.unsure = ways.cut_short
         if not len(ways.rows):
             return
-        if not self._stranding.is_current:
-            self._stranding = Stranding(self._columns, self._stranding.weights)
+        if self._stranding is None or not self._stranding.is_current:
+            self._stranding = Stranding(self._columns, self._weights)
         self._stranding.refresh()
         rise, free_on_cards = self._stranding.rise(ways, shape.cpu_milli)
         waste = self._instance_sizes(ways) if self._columns.has_instances else np.zeros_like(rise)

@@ -29,7 +29,6 @@ class Stranding:
     """Valid for one set of weights, and for as long as `is_current`."""
 
     def __init__(self, columns: Columns, weights: Weights) -> None:
-        self.weights = weights
         self._columns = columns
         self._made_for = (columns.layout, len(columns.kinds))
         self._cursor = Cursor()

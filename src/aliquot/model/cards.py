@@ -27,6 +27,9 @@ class Mode(StrEnum):
     CLAIMED = "claimed"  # only a DRA driver serves it
 
 
+_TAKES_NO_POD = (Mode.DIVIDED, Mode.REMOTE)
+
+
 def nominal_share(profile: str) -> int:
     """By its slices of compute, for a MIG profile whose card is not known. Anything else counts as a whole card."""
     named = re.search(r"([1-7])g\.", profile)
@@ -73,7 +76,7 @@ class Card(Struct, frozen=True, gc=False):
     @property
     def kind(self) -> CardKind | None:
         """None for a card that takes no pod."""
-        in_service = self.healthy and not self.cordoned and self.mode not in (Mode.DIVIDED, Mode.REMOTE)
+        in_service = self.healthy and not self.cordoned and self.mode not in _TAKES_NO_POD
         return CardKind(self.memory_mib, self.model, self.cores, self.share, self.profile) if in_service else None
 
 
