@@ -4,6 +4,7 @@ Usage: python bench/start.py [RUNS]
 """
 
 import os
+import resource
 import subprocess
 import sys
 import tempfile
@@ -23,17 +24,26 @@ COMMANDS = {
 
 def main() -> None:
     runs = int(sys.argv[1]) if len(sys.argv) > 1 else 9
-    print("| Command | ms |\n| --- | --- |")
+    print("| Command | Time, ms | CPU, ms |\n| --- | --- | --- |")
     with tempfile.TemporaryDirectory() as compiled:
         # An installed package has its bytecode. The first run, which is not counted, writes it.
         environment = os.environ | {"PYTHONPYCACHEPREFIX": compiled, "PYTHONDONTWRITEBYTECODE": ""}
         for name, arguments in COMMANDS.items():
-            times = []
+            times, cpu = [], []
             for _ in range(1 + runs):
-                began = time.perf_counter()
+                began, used = time.perf_counter(), _cpu_seconds()
                 subprocess.run([sys.executable, *arguments], env=environment, cwd=ROOT, capture_output=True, check=True)
                 times.append(1000 * (time.perf_counter() - began))
-            print(f"| `{name}` | {median(times[1:]):.0f} ({min(times[1:]):.0f} to {max(times[1:]):.0f}) |")
+                cpu.append(1000 * (_cpu_seconds() - used))
+            print(f"| `{name}` | {_spread(times[1:])} | {_spread(cpu[1:])} |")
+
+
+def _cpu_seconds() -> float:
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
+def _spread(values: list[float]) -> str:
+    return f"{median(values):.0f} ({min(values):.0f} to {max(values):.0f})"
 
 
 if __name__ == "__main__":
