@@ -168,6 +168,7 @@ class Columns:
                 self._free[resource][row] = max(amount - requested.get(resource, 0), -_MOST)
             if count := len(loads):
                 self._cards[3:6, row, :count] = self._cards[0:3, row, :count] - list(zip(*loads, strict=True))
+        self._touched.clear()  # gives back its table, which `pop` would scan
 
     def _clear(self, row: int) -> None:
         self.nodes[row] = None

@@ -105,6 +105,7 @@ class Cycle:
             self._review()
         while self.touched:
             self._enter(self.touched.pop())
+        self.touched.clear()  # or it keeps the size that it once had, and every `pop` scans that
         if self._freed:
             self._wake()
         if not self.backlog.has_due and self._spare():
