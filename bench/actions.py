@@ -7,6 +7,7 @@ A time covers building the state from records and deciding. The folder has KAI's
 Either way the 100 ms that its timed loop spends waiting are taken off.
 """
 
+import math
 import os
 import re
 import subprocess
@@ -37,14 +38,19 @@ KAI = {  # its name for each shape, and its published time
     "Gangs": ("GangScheduling_MediumCluster", 156.5),
 }
 KAI_LARGE_GANG = {10: 105.2, 50: 130.7, 100: 213.4, 200: 728.0, 500: 1380.0, 1000: 76300.0}
-KAI_PATIENCE_MS = 20_000  # a benchmark that takes longer is run once
+KAI_ONCE_MS = 5_000  # a benchmark that takes longer is run once
+KAI_PATIENCE_SECONDS = 30
 MOST_GROWTH = 15
 
 
 def run_kai(program: str, name: str) -> float:
     flags = ["-test.run=^$", f"-test.bench=^Benchmark{name}$", "-test.timeout=0"]
     flags += ["-test.benchtime=3x" if program == "actions.test" else "-test.benchtime=1x"]
-    output = subprocess.run([Path(KAI_FOLDER or "") / program, *flags], capture_output=True, text=True, check=True)
+    try:
+        command = [Path(KAI_FOLDER or "") / program, *flags]
+        output = subprocess.run(command, capture_output=True, text=True, check=True, timeout=KAI_PATIENCE_SECONDS)
+    except subprocess.TimeoutExpired:
+        return math.inf
     return float(re.findall(r"([0-9.]+) ns/op", output.stdout)[-1]) / 1e6
 
 
@@ -60,11 +66,13 @@ def race(
     ours, theirs = [], [] if KAI_FOLDER else [published - KAI_WAIT_MS]
     for _ in range(runs):
         ours.append(measure(build(), 1)[0])
-        if KAI_FOLDER and max(theirs, default=0) < KAI_PATIENCE_MS:
+        if KAI_FOLDER and max(theirs, default=0) < KAI_ONCE_MS:
             theirs.append(run_kai(program, name) - KAI_WAIT_MS)
-    ratio = median(theirs) / median(ours)
+    unfinished = math.inf in theirs
+    ratio = (1000 * KAI_PATIENCE_SECONDS if unfinished else median(theirs)) / median(ours)
+    kai = f"Stopped at {KAI_PATIENCE_SECONDS} s | Over" if unfinished else f"{spread(theirs)} |"
     verdict = f"{target}: {'met' if ratio >= target else 'missed'}" if target else ""
-    return f"{spread(ours)} | {spread(theirs)} | {ratio:.1f} | {verdict}", median(ours), ratio >= target
+    return f"{spread(ours)} | {kai} {ratio:.1f} | {verdict}", median(ours), ratio >= target
 
 
 def main() -> int:

@@ -31,7 +31,7 @@ from tests.support.planning import plan
 
 CASES = int(os.environ.get("ALIQUOT_CASES", "24"))
 AT_ONCE = 50
-ROUNDS = 5
+ROUNDS = 8
 ADMIN = {"metadata": {"labels": {"resource.kubernetes.io/admin-access": "true"}}}
 
 
