@@ -7,8 +7,7 @@ import pytest
 
 from aliquot.manifests.documents import documents_in
 from aliquot.sandbox.children import free_ports
-from aliquot.sandbox.programs import install
-from tests.support.conda import installed
+from tests.support.conda import helm_program
 from tests.support.in_process import planned, run
 from tests.support.objects import granted, node, pod
 
@@ -58,7 +57,7 @@ def test_every_form_of_a_dump_gives_one_plan(cluster, printed, tmp_path):
 
 
 def test_kustomize_and_helm(printed, tmp_path):
-    helm = installed(install, "helm", "Helm", ["kubernetes-helm >=3.14"]) / "helm"
+    helm = helm_program()
     (tmp_path / "node.json").write_text(json.dumps(node("a", 16000, labels=TRICKY)))
     (tmp_path / "pod.json").write_text(json.dumps(ASKING))
     (tmp_path / "kustomization.yaml").write_text("resources: [pod.json]\n")

@@ -3,6 +3,7 @@ import os
 import pytest
 
 from aliquot.model.errors import AliquotError
+from aliquot.sandbox.programs import install
 
 
 def installed(installer, *arguments):
@@ -13,3 +14,7 @@ def installed(installer, *arguments):
         if os.environ.get("CI") == "true":
             raise
         pytest.skip(str(error))
+
+
+def helm_program():
+    return installed(install, "helm", "Helm", ["kubernetes-helm >=3.14"]) / "helm"

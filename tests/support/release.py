@@ -8,9 +8,8 @@ from pathlib import Path
 
 from aliquot.sandbox.children import Child, free_ports
 from aliquot.sandbox.control_plane import ControlPlane
-from aliquot.sandbox.programs import install
 from tests.support.cluster import Cluster, Scheduler, eventually
-from tests.support.conda import installed
+from tests.support.conda import helm_program
 from tests.support.planning import command
 from tests.support.rig import NODE, Rig
 
@@ -30,7 +29,7 @@ EVERYTHING = {
 
 def helm(folder, *arguments):
     """`folder` is its home."""
-    program = installed(install, "helm", "Helm", ["kubernetes-helm >=3.14"]) / "helm"
+    program = helm_program()
     environment = {"PATH": os.environ["PATH"], "HOME": str(folder)}
     return subprocess.run([program, *arguments], capture_output=True, text=True, env=environment, timeout=180)
 

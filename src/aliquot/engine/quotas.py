@@ -88,9 +88,10 @@ class Quotas:
 
     def binds(self, pod: Pod) -> bool:
         """Whether any bound could stop it. A quota stops only work that cannot be preempted."""
-        key = pod.job.queue, pod.namespace, pod.job.preemptible
+        queue, namespace, preemptible = key = pod.job.queue, pod.namespace, pod.job.preemptible
         if key not in self._binds:
-            self._binds[key] = any(not key[2] or cap.reason is not Reason.QUEUE_QUOTA for cap in self.caps(*key[:2]))
+            caps = self.caps(queue, namespace)
+            self._binds[key] = any(not preemptible or cap.reason is not Reason.QUEUE_QUOTA for cap in caps)
         return self._binds[key]
 
     def breach(self, charge: Charge, *, now: bool, counted: bool = False) -> Cap | None:
