@@ -24,8 +24,8 @@ MOST_NODES_PARSED_WHOLE = 1000  # the parser alone takes some 2 GiB for each tho
 TIME = "2026-06-01T12:00:00Z"
 READ = """
 import sys
-from aliquot.manifests.documents import read_documents
-from aliquot.manifests.inputs import Inputs
+from aliquot.manifests.files.documents import read_documents
+from aliquot.manifests.offline.inputs import Inputs
 Inputs(print).add(read_documents(sys.argv[1:], print))
 """
 PARSERS = {

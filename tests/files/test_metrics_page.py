@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 from prometheus_client.core import Metric
 from prometheus_client.exposition import generate_latest
 
-from aliquot.manifests.series import Page
+from aliquot.manifests.metrics.page import Page
 
 
 class Collected(list):

@@ -12,9 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aliquot.agent import cgroups
-from aliquot.manifests import hami_records, native, stream, typos, values, yaml_parser
-from aliquot.manifests.documents import documents_in
-from aliquot.manifests.text import Unreadable
+from aliquot.manifests import hami_records, native, values
+from aliquot.manifests.files import stream, yaml_parser
+from aliquot.manifests.files.documents import documents_in
+from aliquot.manifests.files.text import Unreadable
+from aliquot.manifests.offline import typos
 from aliquot.manifests.values import Malformed
 from aliquot.model.errors import InputError
 from aliquot.simulate import trace

@@ -6,7 +6,7 @@ import pytest
 import ryaml
 import yaml
 
-from aliquot.manifests import documents, stream, text
+from aliquot.manifests.files import documents, stream, text
 from tests.support.in_process import planned, run
 from tests.support.objects import granted, node, pod, with_meta
 

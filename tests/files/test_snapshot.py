@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from aliquot.manifests.documents import Document, read_documents
-from aliquot.manifests.snapshot import write_snapshot
+from aliquot.manifests.files.documents import Document, read_documents
+from aliquot.manifests.offline.snapshot import write_snapshot
 from tests.support.objects import node
 from tests.support.planning import NOW, plan, run
 from tests.support.teams import asking, queue, running

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from aliquot import manifests
-from aliquot.manifests.typos import ANNOTATION, LABEL, NAMES, RESOURCE, advise
+from aliquot.manifests.offline.typos import ANNOTATION, LABEL, NAMES, RESOURCE, advise
 from tests.support.objects import node, pod, workload
 from tests.support.planning import plan
 

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from aliquot.manifests.documents import documents_in
+from aliquot.manifests.files.documents import documents_in
 from aliquot.sandbox.children import free_ports
 from tests.support.conda import helm_program
 from tests.support.in_process import planned, run

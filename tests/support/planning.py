@@ -6,8 +6,8 @@ import sys
 from datetime import UTC, datetime
 
 from aliquot.cluster.plan import make_plan
-from aliquot.manifests.documents import Document
-from aliquot.manifests.inputs import Inputs
+from aliquot.manifests.files.documents import Document
+from aliquot.manifests.offline.inputs import Inputs
 from aliquot.model.policy import GPU_DRIVERS, Options, Policy
 
 NOW = datetime(2026, 6, 1, 12, tzinfo=UTC)

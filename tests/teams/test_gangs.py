@@ -2,8 +2,8 @@ import pytest
 
 from aliquot.cluster.loading import load
 from aliquot.engine.engine import Engine
-from aliquot.manifests.documents import Document
-from aliquot.manifests.inputs import Inputs
+from aliquot.manifests.files.documents import Document
+from aliquot.manifests.offline.inputs import Inputs
 from aliquot.model.policy import Options
 from tests.support.objects import node, owned_by, with_meta, workload
 from tests.support.planning import NOW, plan

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from aliquot.agent.hardware import Readings
 from aliquot.agent.last_check import Cause
 from aliquot.agent.meter import CardReading, ShareReading
-from aliquot.manifests import hami_monitor, hami_series
-from aliquot.manifests.series import Page
+from aliquot.manifests.metrics import hami_monitor, hami_series
+from aliquot.manifests.metrics.page import Page
 from aliquot.model.cards import ALL_CORES, Mode
 
 _MEANINGS = {

@@ -9,8 +9,8 @@ from aliquot.cli.common import note
 from aliquot.model.errors import InputError
 
 if TYPE_CHECKING:
-    from aliquot.manifests.documents import Document
-    from aliquot.manifests.inputs import Inputs
+    from aliquot.manifests.files.documents import Document
+    from aliquot.manifests.offline.inputs import Inputs
 
 PathsArgument = Annotated[
     list[str] | None,
@@ -38,8 +38,8 @@ def read_inputs(
     paths: list[str] | None, now: str | None, kubeconfig: str | None, context: str | None, *, live: bool
 ) -> "tuple[Inputs, datetime]":
     """The objects and the clock. Unless it is set, a snapshot is read at the time when it was taken."""
-    from aliquot.manifests.documents import read_documents
-    from aliquot.manifests.inputs import Inputs
+    from aliquot.manifests.files.documents import read_documents
+    from aliquot.manifests.offline.inputs import Inputs
 
     try:
         clock = None if now is None else datetime.fromisoformat(now)

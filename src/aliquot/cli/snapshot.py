@@ -20,7 +20,7 @@ def snapshot(
 ) -> None:
     """Save the cluster's objects for plan, without secrets, environment values or commands."""
     from aliquot.cluster.units import plural
-    from aliquot.manifests.snapshot import write_snapshot
+    from aliquot.manifests.offline.snapshot import write_snapshot
 
     documents = cluster_documents(kubeconfig, context)
     parts = write_snapshot(documents, datetime.now(UTC))

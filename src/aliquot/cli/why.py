@@ -39,7 +39,7 @@ def why(
 
     from aliquot.cluster.why import explain, keep_only_ours
     from aliquot.manifests import kinds
-    from aliquot.manifests.inputs import DEFAULT_NAMESPACE
+    from aliquot.manifests.offline.inputs import DEFAULT_NAMESPACE
 
     namespace, _, name = pod.rpartition("/")
     if not name or "/" in namespace:

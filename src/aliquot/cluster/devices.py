@@ -12,11 +12,12 @@ from aliquot.manifests.dra.pools import Slice, read_pool
 from aliquot.manifests.dra.taint_rules import TaintRule, read_rule, tainted
 from aliquot.manifests.kinds import Ref
 from aliquot.manifests.nodes import with_agent
-from aliquot.manifests.values import Malformed, seconds
+from aliquot.manifests.values import Malformed
 from aliquot.model.devices import Device, Pool, PoolId
 from aliquot.model.nodes import Node, Service
 from aliquot.model.pods import Placement
 from aliquot.model.servers import Server
+from aliquot.model.times import seconds
 
 
 class Devices:

@@ -7,7 +7,7 @@ from aliquot.kube.api import Api, ApiError, connect
 from aliquot.kube.credentials import Target
 from aliquot.kube.discovery import served_versions
 from aliquot.manifests import kinds
-from aliquot.manifests.documents import Document, Warn
+from aliquot.manifests.files.documents import Document, Warn
 from aliquot.manifests.kinds import Kind
 
 

@@ -6,16 +6,16 @@ from aliquot.cluster.state import ClusterState
 from aliquot.cluster.units import plural
 from aliquot.engine.engine import Engine
 from aliquot.manifests import kinds, native, objects
-from aliquot.manifests.dra.generated import complete_claims
-from aliquot.manifests.inputs import Inputs
 from aliquot.manifests.kinds import Ref
-from aliquot.manifests.made_volumes import complete_volume_claims
 from aliquot.manifests.membership import Hints
 from aliquot.manifests.nodes import read_node
+from aliquot.manifests.offline.inputs import Inputs
+from aliquot.manifests.offline.made_claims import complete_claims
+from aliquot.manifests.offline.made_volumes import complete_volume_claims
+from aliquot.manifests.offline.typos import warn_of_typos
+from aliquot.manifests.offline.workloads import expand_workloads
 from aliquot.manifests.pods import read_pod
-from aliquot.manifests.typos import warn_of_typos
 from aliquot.manifests.values import Malformed
-from aliquot.manifests.workloads import expand_workloads
 from aliquot.model.claims import Claim
 from aliquot.model.pods import Pod
 

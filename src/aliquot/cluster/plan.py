@@ -14,10 +14,9 @@ from aliquot.engine.engine import Engine
 from aliquot.engine.ledger import Ledger
 from aliquot.manifests import native
 from aliquot.manifests.dra.results import quantity_text
-from aliquot.manifests.inputs import Inputs
+from aliquot.manifests.offline.inputs import Inputs
 from aliquot.manifests.queues import in_units
 from aliquot.manifests.records import binding_annotations
-from aliquot.manifests.values import seconds
 from aliquot.model.cards import MILLION
 from aliquot.model.claims import Allocation
 from aliquot.model.decisions import Eviction
@@ -25,6 +24,7 @@ from aliquot.model.pods import Placement, Pod, State, natural
 from aliquot.model.policy import Options
 from aliquot.model.queues import QueueFigures, Resource
 from aliquot.model.refusals import Reason
+from aliquot.model.times import seconds
 
 
 class Waiting(NamedTuple):

@@ -7,10 +7,11 @@ from aliquot.cluster.units import cards, quantity
 from aliquot.engine.charges import CORES, FIRM, MIB
 from aliquot.engine.engine import Engine
 from aliquot.engine.inquiry import Verdict
-from aliquot.manifests import edits, hami_asks, kinds, objects
-from aliquot.manifests.edits import Dial, Edit
-from aliquot.manifests.inputs import Inputs
+from aliquot.manifests import hami_asks, kinds, objects
 from aliquot.manifests.kinds import Ref
+from aliquot.manifests.offline import edits
+from aliquot.manifests.offline.edits import Dial, Edit
+from aliquot.manifests.offline.inputs import Inputs
 from aliquot.model.nodes import CPU, MEMORY
 from aliquot.model.pods import Pod, State
 from aliquot.model.queues import Resource

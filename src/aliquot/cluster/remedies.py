@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from aliquot.cluster.trials import Outcome, Trials
-from aliquot.manifests.edits import Dial, Edit
+from aliquot.manifests.offline.edits import Dial, Edit
 from aliquot.model.pods import Pod
 
 _MOST_SHOWN = 3

@@ -13,15 +13,15 @@ from aliquot.cluster.loading import load
 from aliquot.cluster.plan import Plan, finish_plan
 from aliquot.engine.engine import Engine
 from aliquot.manifests import kai_fractions, kinds, native
-from aliquot.manifests.inputs import Inputs
 from aliquot.manifests.kinds import Ref
-from aliquot.manifests.unbinding import unbind
-from aliquot.manifests.values import seconds
+from aliquot.manifests.offline.inputs import Inputs
+from aliquot.manifests.offline.unbinding import unbind
 from aliquot.model.cards import MILLION, Card, Load, Mode
 from aliquot.model.filters import CardFilter, NodeFilter
 from aliquot.model.pods import Placement, Pod, State, natural
 from aliquot.model.policy import Options
 from aliquot.model.queues import Resource
+from aliquot.model.times import seconds
 
 _Cards = dict[tuple[str, int], Card]  # by node and position
 

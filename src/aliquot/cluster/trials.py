@@ -10,14 +10,15 @@ from msgspec import structs
 from aliquot.cluster.state import ClusterState
 from aliquot.engine.engine import Engine
 from aliquot.manifests import kinds, objects
-from aliquot.manifests.edits import Edit
-from aliquot.manifests.inputs import Found, Inputs
 from aliquot.manifests.kinds import Ref
 from aliquot.manifests.membership import Hints
 from aliquot.manifests.nodes import read_node
+from aliquot.manifests.offline.edits import Edit
+from aliquot.manifests.offline.inputs import Found, Inputs
 from aliquot.manifests.pods import read_pod
-from aliquot.manifests.values import Malformed, seconds
+from aliquot.manifests.values import Malformed
 from aliquot.model.pods import Pod, State, natural
+from aliquot.model.times import seconds
 
 _STEPS = 400_000  # for all the quick tries together
 _STEPS_PER_TRY = 100

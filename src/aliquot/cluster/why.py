@@ -21,13 +21,13 @@ from aliquot.cluster.wording import describe, describe_given
 from aliquot.engine.engine import Engine
 from aliquot.engine.inquiry import Verdict
 from aliquot.manifests import kinds, lupine, native, objects
-from aliquot.manifests.inputs import Inputs
 from aliquot.manifests.kinds import Ref
-from aliquot.manifests.values import seconds
+from aliquot.manifests.offline.inputs import Inputs
 from aliquot.model.errors import InputError
 from aliquot.model.pods import Placement, Pod, State
 from aliquot.model.policy import Options
 from aliquot.model.refusals import Reason, Refusal
+from aliquot.model.times import seconds
 
 MOST_NAMED = 20
 _CLOSEST_NODES = 5

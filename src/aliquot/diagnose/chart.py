@@ -3,7 +3,7 @@
 from aliquot.diagnose.findings import size
 from aliquot.diagnose.outline import Chart
 from aliquot.diagnose.times import DECISIVE_SECONDS
-from aliquot.manifests.values import timestamp
+from aliquot.model.times import timestamp
 
 _COLUMNS, _ROWS = 60, 8
 _EIGHTHS = " ▁▂▃▄▅▆▇█"

@@ -11,7 +11,7 @@ from aliquot.diagnose.findings import Finding, Hypothesis, Verdict
 from aliquot.diagnose.gpus import claim_names
 from aliquot.diagnose.series import METRICS, Figure
 from aliquot.diagnose.times import Window
-from aliquot.manifests.values import timestamp
+from aliquot.model.times import timestamp
 
 _KERNEL_MARGIN_SECONDS = 600
 _HOST = (Hypothesis.LIMIT, Hypothesis.NODE)

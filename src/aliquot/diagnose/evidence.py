@@ -12,9 +12,9 @@ import msgspec
 
 from aliquot.diagnose import lines
 from aliquot.diagnose.series import Series, is_reply, read_reply
-from aliquot.manifests.documents import Document, read_documents
+from aliquot.manifests.files.documents import Document, read_documents
+from aliquot.manifests.files.text import read_text
 from aliquot.manifests.lenient import convert
-from aliquot.manifests.text import read_text
 from aliquot.model.errors import InputError
 
 MAX_FILES = 10_000

@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlsplit
 from aliquot.diagnose import times
 from aliquot.diagnose.aks_reads import Aks
 from aliquot.diagnose.evidence import Question
-from aliquot.manifests.text import read_text
+from aliquot.manifests.files.text import read_text
 from aliquot.manifests.values import Malformed, duration
 from aliquot.model.errors import InputError
 

@@ -7,7 +7,7 @@ from aliquot.diagnose.findings import TITLES, Verdict
 from aliquot.diagnose.report import Report
 from aliquot.diagnose.telemetry import CardHistory
 from aliquot.diagnose.times import Window
-from aliquot.manifests.values import timestamp
+from aliquot.model.times import timestamp
 
 _ORDER = (Verdict.SUPPORTED, Verdict.REFUTED, Verdict.UNCONFIRMED)
 

@@ -15,7 +15,7 @@ from aliquot.diagnose.pressure import exhausted
 from aliquot.diagnose.signatures import Kind
 from aliquot.diagnose.slices import framework_cap, judge_slice
 from aliquot.diagnose.stops import find_stops, judge_kill
-from aliquot.manifests.values import timestamp
+from aliquot.model.times import timestamp
 
 NO_READS = "Only the supplied evidence was used: no reads ran."
 _READ_ONLY = "Nothing was changed. Any change to monitoring, workloads or nodes needs the owner's authorization."

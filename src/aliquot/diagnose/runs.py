@@ -11,7 +11,7 @@ from aliquot.diagnose.incident import OOM_KILLED, SIGKILL, SIGTERM, Incident, ru
 from aliquot.diagnose.times import LATEST, Window, unix, when
 from aliquot.manifests import objects, pods
 from aliquot.manifests.containers import read_amounts
-from aliquot.manifests.documents import Document
+from aliquot.manifests.files.documents import Document
 from aliquot.manifests.lenient import convert
 from aliquot.manifests.nodes import read_node
 from aliquot.model.cards import Hold

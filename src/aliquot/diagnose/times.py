@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import NamedTuple
 
-from aliquot.manifests.values import seconds, timestamp
+from aliquot.model.times import seconds, timestamp
 
 # A sample speaks for a failure within two of the exporter's default collection intervals.
 DECISIVE_SECONDS = 60

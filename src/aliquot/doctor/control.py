@@ -7,14 +7,14 @@ from importlib.metadata import version
 
 import msgspec
 
+from aliquot.cluster.dry_run import try_gpu_pod
 from aliquot.cluster.live import context_collections
-from aliquot.cluster.trial import try_gpu_pod
 from aliquot.doctor.findings import Finding, failed, listed, ok, warning
 from aliquot.doctor.survey import Survey, release
 from aliquot.kube.api import Api, ApiError
 from aliquot.kube.lease import SCHEDULER_LEASE
 from aliquot.manifests import kinds, native, objects
-from aliquot.manifests.values import seconds
+from aliquot.model.times import seconds
 
 _LEAST_SERVER = (1, 30)  # admission policies
 _LEAST_KUBELET = (1, 29)  # CDI devices from a device plugin

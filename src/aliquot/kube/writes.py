@@ -1,10 +1,11 @@
 """The writes that the scheduler makes to pods."""
 
+import time
 from collections.abc import Mapping
-from datetime import UTC, datetime
 from typing import NamedTuple
 
 from aliquot.kube.api import Api, ApiError, pod_path
+from aliquot.model.times import timestamp
 
 # The API server abandons a Binding after this long, which bounds how late one can land.
 BIND_SECONDS = 5
@@ -30,7 +31,7 @@ class PodVersion(NamedTuple):
 
 
 def now() -> str:
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return timestamp(time.time())
 
 
 async def bind(api: Api, pod: PodVersion, node: str, annotations: dict[str, str]) -> None:

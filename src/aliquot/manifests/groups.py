@@ -6,8 +6,9 @@ from typing import NamedTuple
 from msgspec import Struct, structs
 
 from aliquot.manifests import kinds, objects, team_objects
-from aliquot.manifests.values import Malformed, duration, seconds
+from aliquot.manifests.values import Malformed, duration
 from aliquot.model.jobs import Level, Part
+from aliquot.model.times import seconds
 
 MAX_SUB_GROUP_DEPTH = 16
 _QUEUE_KEYS = ("aliquot.io/queue", "kai.scheduler/queue")

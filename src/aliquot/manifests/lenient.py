@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import inspect
 
-from aliquot.manifests.scalars import BOOLEANS
+from aliquot.manifests.files.scalars import BOOLEANS
 
 T = TypeVar("T")
 

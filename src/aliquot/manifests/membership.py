@@ -14,11 +14,12 @@ from aliquot.manifests.dra.pod_claims import References, with_claims
 from aliquot.manifests.groups import Constraint, Source
 from aliquot.manifests.kinds import Kind
 from aliquot.manifests.pod_volumes import Mounts, with_volumes
-from aliquot.manifests.values import Malformed, duration, seconds
+from aliquot.manifests.values import Malformed, duration
 from aliquot.model.filters import WHOLE_NUMBER
 from aliquot.model.jobs import DEFAULT_GRACE_SECONDS, Job, Level, Part
 from aliquot.model.pods import LEADER_RANK, Pod, State
 from aliquot.model.refusals import Reason, Refusal
+from aliquot.model.times import seconds
 
 _DEFAULT_QUEUES = ("default", "default-queue")
 _FIRM_PRIORITY = 100

@@ -8,9 +8,10 @@ import msgspec
 from msgspec import Meta, Struct
 
 from aliquot.manifests.mig import instance_of
-from aliquot.manifests.values import Malformed, seconds, timestamp
+from aliquot.manifests.values import Malformed
 from aliquot.model.cards import DEFAULT_SLOTS, MAX_CARD_MIB, Card, Grant, Mode, Site
 from aliquot.model.pods import Grants, Move, Nomination
+from aliquot.model.times import seconds, timestamp
 
 CARDS = "aliquot.io/cards"
 GRANTS = "aliquot.io/grants"

@@ -9,11 +9,12 @@ from aliquot.manifests import constraints, hami_asks, kai_fractions, lupine, mig
 from aliquot.manifests.containers import Container, apply_resize, read_amounts, read_containers
 from aliquot.manifests.nvidia import GPU
 from aliquot.manifests.ties import read_ties
-from aliquot.manifests.values import MAX_AMOUNT, Malformed, seconds
+from aliquot.manifests.values import MAX_AMOUNT, Malformed
 from aliquot.model.cards import WHOLE_CARD, Ask, peak
 from aliquot.model.nodes import PODS
 from aliquot.model.pods import Pod, Shape, State
 from aliquot.model.refusals import Reason, Refusal
+from aliquot.model.times import seconds
 
 MAX_GPU_CONTAINERS = 64
 

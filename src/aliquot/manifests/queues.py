@@ -13,11 +13,12 @@ from msgspec import structs
 from aliquot.manifests import hami_asks, team_objects
 from aliquot.manifests.constraints import label_selector
 from aliquot.manifests.objects import Quantity
-from aliquot.manifests.values import Malformed, amount, decimal, duration, natural_number, quantity, seconds
+from aliquot.manifests.values import Malformed, amount, decimal, duration, natural_number, quantity
 from aliquot.model.cards import MILLION
 from aliquot.model.filters import selects
 from aliquot.model.pods import Pod, State
 from aliquot.model.queues import Allowance, Amounts, Budget, NamespaceQuota, Queue, QueueFigures, Resource
+from aliquot.model.times import seconds
 
 _NAMES = ("gpu", "cpu", "memory")
 _OUR_UNITS = (MILLION, 1000, 1)  # cards, CPUs and bytes, in the model's units

@@ -2,7 +2,6 @@
 
 import math
 import re
-from datetime import UTC, datetime
 from fractions import Fraction
 from functools import lru_cache
 
@@ -86,12 +85,3 @@ def duration(name: str, text: str) -> float:
 
 def comma_list(text: str) -> tuple[str, ...]:
     return tuple(item for item in map(str.strip, text.split(",")) if item)
-
-
-def seconds(moment: datetime) -> float:
-    """Unix time. A time with no zone is in UTC."""
-    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
-
-
-def timestamp(unix_seconds: float) -> str:
-    return datetime.fromtimestamp(unix_seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from aliquot.admission.registration import NAME, REGISTRATIONS, ROUTE, registration
-from aliquot.cluster.trial import try_gpu_pod
+from aliquot.cluster.dry_run import try_gpu_pod
 from aliquot.kube.api import Api, ApiError
 from aliquot.manifests.native import EXEMPT_NAMESPACES, SCHEDULER_NAME
 from aliquot.sandbox.children import LOOPBACK, Child, free_ports

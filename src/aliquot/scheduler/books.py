@@ -6,8 +6,9 @@ from typing import NamedTuple, Self
 from aliquot.cluster.plan import gpu_figures
 from aliquot.engine.engine import Engine
 from aliquot.engine.holdings import Loads
-from aliquot.manifests import hami_scheduler, hami_series, kai_series, lupine, remote_series
-from aliquot.manifests.series import Page
+from aliquot.manifests import lupine
+from aliquot.manifests.metrics import hami_scheduler, hami_series, kai_series, remote_series
+from aliquot.manifests.metrics.page import Page
 from aliquot.model.cards import ALL_CORES, Card, Load, Mode
 from aliquot.model.nodes import Node
 from aliquot.model.pods import Pod

@@ -15,8 +15,8 @@ from aliquot.manifests.claim_objects import ResourceClaim
 from aliquot.manifests.dra.claims import FINALIZER, wishes
 from aliquot.manifests.dra.extended import StandIn
 from aliquot.manifests.dra.results import DeviceFailed, Json, unmet_conditions, write_allocation
-from aliquot.manifests.values import seconds
 from aliquot.model.claims import Allocation
+from aliquot.model.times import seconds
 from aliquot.scheduler.claim_writer import ClaimWriter, Write
 from aliquot.scheduler.reporter import Reporter
 from aliquot.scheduler.sweeper import Sweeper

@@ -9,8 +9,8 @@ from difflib import get_close_matches
 from functools import lru_cache
 from itertools import islice
 
-from aliquot.manifests.mistakes import CUT_OFF
-from aliquot.manifests.text import label, read_utf8
+from aliquot.manifests.files.mistakes import CUT_OFF
+from aliquot.manifests.files.text import label, read_utf8
 from aliquot.manifests.values import decimal
 from aliquot.model.errors import InputError
 

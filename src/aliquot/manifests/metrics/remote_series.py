@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from aliquot.manifests.hami_series import Series, card_labels
-from aliquot.manifests.series import Page
+from aliquot.manifests.metrics.hami_series import Series, card_labels
+from aliquot.manifests.metrics.page import Page
 from aliquot.model.pods import Pod
 from aliquot.model.servers import Server
 

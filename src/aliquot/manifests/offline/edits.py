@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from aliquot.manifests import claim_objects, groups, hami_asks, kai_fractions, kinds, mig, native, objects, team_objects
-from aliquot.manifests.inputs import Inputs
 from aliquot.manifests.kinds import Ref
 from aliquot.manifests.nvidia import GPU
+from aliquot.manifests.offline.inputs import Inputs
 from aliquot.manifests.queues import write_bound
 from aliquot.manifests.values import Malformed, amount, decimal
 from aliquot.model.filters import Taint

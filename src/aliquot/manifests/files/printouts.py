@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from aliquot.manifests.mistakes import CUT_OFF
-from aliquot.manifests.text import Unreadable, line_at
+from aliquot.manifests.files.mistakes import CUT_OFF
+from aliquot.manifests.files.text import Unreadable, line_at
 
 _LOGS_START = re.compile(rb"\n==== START (logs for container \S+ of pod \S+ ====)")
 _HELM_HEAD = re.compile(

@@ -7,7 +7,7 @@ from difflib import SequenceMatcher
 from functools import lru_cache
 
 from aliquot.manifests import hami_asks, kinds, mig, native, nvidia, objects
-from aliquot.manifests.inputs import Inputs
+from aliquot.manifests.offline.inputs import Inputs
 
 RESOURCE, ANNOTATION, LABEL = "resource", "annotation", "label"
 

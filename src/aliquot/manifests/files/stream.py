@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from aliquot.manifests import scalars
-from aliquot.manifests.mistakes import CUT_OFF, TEMPLATE
-from aliquot.manifests.text import Unreadable
-from aliquot.manifests.yaml_parser import TOO_DEEP, Parser
+from aliquot.manifests.files import scalars
+from aliquot.manifests.files.mistakes import CUT_OFF, TEMPLATE
+from aliquot.manifests.files.text import Unreadable
+from aliquot.manifests.files.yaml_parser import TOO_DEEP, Parser
 
 # A shorter document is parsed whole, which is right for any layout. A longer one is cut by its indentation.
 WHOLE_BYTES = 1 << 20

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from aliquot.manifests import mistakes
-from aliquot.manifests.printouts import without_chatter
-from aliquot.manifests.stream import Parsed, Stream, check_count
-from aliquot.manifests.text import STDIN, Unreadable, label, line_at, read_utf8
+from aliquot.manifests.files import mistakes
+from aliquot.manifests.files.printouts import without_chatter
+from aliquot.manifests.files.stream import Parsed, Stream, check_count
+from aliquot.manifests.files.text import STDIN, Unreadable, label, line_at, read_utf8
 from aliquot.model.errors import InputError
 
 _MAX_LIST_NESTING = 8

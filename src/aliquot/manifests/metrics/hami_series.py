@@ -9,7 +9,7 @@ from functools import cache
 from importlib.metadata import version
 from typing import NamedTuple
 
-from aliquot.manifests.series import Page
+from aliquot.manifests.metrics.page import Page
 from aliquot.model.cards import Card
 
 _ZONE = {"zone": "vGPU"}

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from aliquot.manifests import hami_asks
-from aliquot.manifests.hami_series import Series, as_legacy, card_labels, device_uuid, instance_labels, without
-from aliquot.manifests.series import Page
+from aliquot.manifests.metrics.hami_series import Series, as_legacy, card_labels, device_uuid, instance_labels, without
+from aliquot.manifests.metrics.page import Page
 from aliquot.model.cards import ALL_CORES, MILLION, Card, Load
 from aliquot.model.pods import Pod
 from aliquot.model.queues import NamespaceQuota

@@ -3,8 +3,8 @@
 from msgspec import structs
 
 from aliquot.manifests import kinds, objects
-from aliquot.manifests.inputs import Found, Inputs
 from aliquot.manifests.kinds import Ref
+from aliquot.manifests.offline.inputs import Found, Inputs
 from aliquot.manifests.pod_volumes import ephemeral_name
 from aliquot.manifests.volumes import BIND_COMPLETED
 

@@ -5,8 +5,8 @@ from msgspec import structs
 from aliquot.manifests import claim_objects as wire
 from aliquot.manifests import kinds, objects
 from aliquot.manifests.dra.claims import is_pod
-from aliquot.manifests.inputs import Found, Inputs
 from aliquot.manifests.kinds import Ref
+from aliquot.manifests.offline.inputs import Found, Inputs
 
 _ENTRY_NAME = "resource.kubernetes.io/pod-claim-name"
 

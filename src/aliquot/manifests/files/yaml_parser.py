@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import ryaml
 import yaml
 
-from aliquot.manifests import mistakes, scalars
-from aliquot.manifests.text import Unreadable, line_at
+from aliquot.manifests.files import mistakes, scalars
+from aliquot.manifests.files.text import Unreadable, line_at
 
 MAX_NESTING = 1000
 TOO_DEEP = f"nested deeper than the limit of {MAX_NESTING}"

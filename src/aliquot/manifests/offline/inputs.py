@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import NamedTuple
 
-from aliquot.manifests import kinds, mistakes, objects, owners
-from aliquot.manifests.documents import Document, Warn
+from aliquot.manifests import kinds, objects, owners
+from aliquot.manifests.files import mistakes
+from aliquot.manifests.files.documents import Document, Warn
 from aliquot.manifests.kinds import Kind, Ref
 from aliquot.manifests.lenient import convert
-from aliquot.manifests.snapshot import read_header
+from aliquot.manifests.offline.snapshot import read_header
 from aliquot.model.errors import InputError
 
 DEFAULT_NAMESPACE = "default"

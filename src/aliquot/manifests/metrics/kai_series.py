@@ -1,6 +1,6 @@
 """KAI's Prometheus series for queues, so that its dashboards keep working. All are gauges."""
 
-from aliquot.manifests.series import Page
+from aliquot.manifests.metrics.page import Page
 from aliquot.model.cards import MILLION
 from aliquot.model.queues import Amounts, QueueFigures
 

@@ -6,7 +6,7 @@ from msgspec import structs
 
 from aliquot.manifests import claim_objects, hami_records, kai_fractions, kinds, lupine, native, objects
 from aliquot.manifests.dra.claims import is_extended
-from aliquot.manifests.inputs import Inputs
+from aliquot.manifests.offline.inputs import Inputs
 
 _RECORDS = (native.GRANTS, native.NOMINATION, hami_records.ALLOCATED, lupine.ALLOCATED, lupine.ENDPOINT)
 

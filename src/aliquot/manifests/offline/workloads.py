@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from msgspec import structs
 
 from aliquot.manifests import kinds, objects, owners
-from aliquot.manifests.inputs import Found, Inputs
 from aliquot.manifests.kinds import Ref
-from aliquot.manifests.made_volumes import add_claim
+from aliquot.manifests.offline.inputs import Found, Inputs
+from aliquot.manifests.offline.made_volumes import add_claim
 from aliquot.manifests.owners import MAX_REPLICAS, Batch
 from aliquot.manifests.workload_objects import Replicated
 

@@ -12,9 +12,9 @@ import msgspec
 from msgspec import inspect
 
 from aliquot.manifests import kinds
-from aliquot.manifests.documents import Document
-from aliquot.manifests.values import seconds, timestamp
+from aliquot.manifests.files.documents import Document
 from aliquot.model.errors import InputError
+from aliquot.model.times import seconds, timestamp
 
 VERSION = 1
 _HEADER = {"apiVersion": "aliquot.io/v1alpha1", "kind": "Snapshot"}
