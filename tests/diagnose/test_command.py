@@ -139,3 +139,39 @@ def test_bad_input_is_named(arguments, cause):
 def test_a_broken_pod_file_is_named_with_its_line(tmp_path):
     with pytest.raises(InputError, match=r"pod\.json: line 2"):
         i.diagnose(tmp_path, {"pod.json": '{"kind": "Pod",\n "metadata": {"name": ]}}'})
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (
+            {"kind": "Pod", "metadata": {"namespace": "ml"}},
+            r"no pod ml/chat\. .*\npod.json: line 1: a Pod with no name",
+        ),
+        ({"kind": "Pod", "metadata": {"name": None}}, "a Pod with no name"),
+        ({"kind": "Pod", "metadata": {"name": "other", "namespace": None}}, r"\(it has ml/other\)"),
+        ({"kind": "pod", "metadata": {"name": "chat"}}, "pod.json: has only objects of kind 'pod', and .* are Pod,"),
+        ("\n", "pod.json: is empty"),
+    ],
+)
+def test_why_a_file_is_not_the_pod_is_said(tmp_path, content, cause):
+    with pytest.raises(InputError, match=cause):
+        i.diagnose(tmp_path, {"pod.json": content})
+
+
+def test_what_is_missing_is_never_printed_as_a_value(tmp_path):
+    killed = {"terminated": {"reason": "OOMKilled", "finishedAt": i.at(-500)}}
+    status = {"containerStatuses": [i.status_of("main", i.ended(), killed)]}
+    others = [{"kind": "Node"}, i.pod(i.RUNNING, restarted=False, meta={"uid": None})]
+    files = i.evidence(i.pod(status=status, spec={"nodeName": None}), objects=others, reply={"status": "error"})
+    outcome = i.diagnose(tmp_path, files)
+    assert "None" not in outcome.text
+    assert "ended too (OOMKilled at" in outcome.excluded and "A pod with no UID" in outcome.excluded
+    assert outcome.json["unrecognised"] == ["objects.json: line 1: a Node with no name"]
+
+
+@pytest.mark.parametrize("edit", [{"time": 1e300}, {"question": {"namespace": "ml", "pod": "chat", "until": 1e300}}])
+def test_a_damaged_receipt_is_named_and_stops_nothing(tmp_path, edit):
+    receipt = {"format": "aliquot-diagnose", "version": 1, "question": {"namespace": "ml", "pod": "chat"}, "time": 9}
+    outcome = i.diagnose(tmp_path, i.evidence(i.pod(i.RUNNING, restarted=False), receipt=receipt | edit))
+    assert [entry.partition(":")[0] for entry in outcome.json["unrecognised"]] == ["receipt.json"]

@@ -271,6 +271,13 @@ def test_the_gpu_is_bound_or_the_card_stays_unconfirmed(files, method, tmp_path)
     assert outcome.verdicts["CARD"] == (YES if method else OPEN)
 
 
+def test_the_plan_reads_each_claim_and_the_slices_once(tmp_path):
+    subject = pod(card=None, resources={"claims": [{"name": "a"}, {"name": "b"}]})
+    subject["status"]["resourceClaimStatuses"] = [{"name": name, "resourceClaimName": name} for name in "ab"]
+    plan = diagnose(tmp_path, evidence(subject)).plan
+    assert (plan.count("get resourceclaim "), plan.count("get resourceslices ")) == (2, 1)
+
+
 MANAGED = {"driver": "Install", "nvidia": {"managementMode": "Managed"}}
 DECLARES = i.exporter(ports=[{"containerPort": 9500}])
 TEMPLATE = {"metadata": {"labels": {"app": "gpu-metrics"}}, "spec": DECLARES["spec"]}

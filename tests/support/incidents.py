@@ -4,8 +4,8 @@ import json
 from datetime import UTC, datetime
 
 from aliquot.diagnose.collection_plan import Reach
+from aliquot.diagnose.entry import from_folder
 from aliquot.diagnose.evidence import Question
-from aliquot.diagnose.running import from_folder
 
 START = int(datetime(2026, 3, 2, 10, tzinfo=UTC).timestamp())
 END = 600

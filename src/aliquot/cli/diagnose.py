@@ -56,7 +56,7 @@ def diagnose(
     context: ContextOption = None,
 ) -> None:
     """Say why a container ran out of memory. It only reads."""
-    from aliquot.diagnose import options, running
+    from aliquot.diagnose import entry, options
     from aliquot.diagnose.collection_plan import Reach
 
     question = options.question(pod, container, since, until, cluster_selector or [], context)
@@ -66,7 +66,7 @@ def diagnose(
     if evidence:
         if save:
             raise InputError("--save keeps what is read from a cluster, and --evidence reads none; give one of them")
-        _print(running.from_folder(evidence, question, reach), output)
+        _print(entry.from_folder(evidence, question, reach), output)
         return
 
     from aliquot.diagnose.collect import Sources
@@ -74,7 +74,7 @@ def diagnose(
 
     server = options.prometheus(prometheus, prometheus_token_file, prometheus_ca, prometheus_header or [])
     sources = Sources(Target(kubeconfig, context), server, options.aks(aks) if aks else None, timeout)
-    _print(running.from_cluster(sources, question, reach, save), output)
+    _print(entry.from_cluster(sources, question, reach, save), output)
     if save:
         note(f"note: what was read is in {save}; the log is as the container wrote it, so read it before you share it")
 

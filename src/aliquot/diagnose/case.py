@@ -1,9 +1,9 @@
 """Binds a folder's evidence to one run. The verdicts see only what comes out of here."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
-from aliquot.diagnose import gone, lines, runs
+from aliquot.diagnose import gone, runs, texts
+from aliquot.diagnose import status_objects as wire
 from aliquot.diagnose.clusters import of_one_cluster
 from aliquot.diagnose.container_log import Log, read_log
 from aliquot.diagnose.events import Happening, bound_events
@@ -11,14 +11,13 @@ from aliquot.diagnose.evidence import Evidence, Question
 from aliquot.diagnose.findings import Notebook, quote
 from aliquot.diagnose.gpus import Binding, bind
 from aliquot.diagnose.incident import Incident
-from aliquot.diagnose.kernel_log import Kernel, is_kernel_log, read_kernel
+from aliquot.diagnose.kernel_log import Kernel, read_kernel
 from aliquot.diagnose.series import Series
 from aliquot.diagnose.telemetry import Telemetry, sort_history
 from aliquot.diagnose.times import DECISIVE_SECONDS
 from aliquot.model.errors import InputError
 
 _MOST_LINES = 20
-_LOG_ENDINGS = (".previous.log", "-previous.log", ".log")
 
 
 @dataclass
@@ -73,8 +72,7 @@ def find_incident(evidence: Evidence, question: Question, notebook: Notebook) ->
     if not incident:
         if not (window := runs.asked_window(question)):
             raise InputError(_no_pod(evidence, question))
-        logs = [name for path in evidence.texts if (name := _container_of(path)) and not _is_kernel(path)]
-        incident = gone.from_history(question, window, history, logs, notebook)
+        incident = gone.from_history(question, window, history, texts.containers_with_logs(evidence), notebook)
     runs.add_node(incident, evidence, notebook)
     return incident, history
 
@@ -82,7 +80,7 @@ def find_incident(evidence: Evidence, question: Question, notebook: Notebook) ->
 def open_case(evidence: Evidence, question: Question) -> Case:
     notebook = Notebook(notes=list(evidence.notes))
     incident, history = find_incident(evidence, question, notebook)
-    own, kernel_logs, unrecognised = _sort_texts(evidence, incident, notebook)
+    own, kernel_logs, unrecognised = texts.sort_texts(evidence, incident, notebook)
     log = read_log(own, incident, notebook)
     binding = bind(incident, evidence, history, log)
     for hit in list(log.final):
@@ -95,47 +93,12 @@ def open_case(evidence: Evidence, question: Question) -> Case:
     return Case(question, evidence, incident, binding, log, kernel, events, telemetry, notebook, unrecognised)
 
 
-def _container_of(path: Path) -> str:
-    name = path.name.lower()
-    return next((path.name[: -len(ending)] for ending in _LOG_ENDINGS if name.endswith(ending)), "")
-
-
-def _is_kernel(path: Path) -> bool:
-    return is_kernel_log(lines.head(path))
-
-
-def _sort_texts(evidence: Evidence, incident: Incident, notebook: Notebook) -> tuple[list[Path], list[Path], list[str]]:
-    """The container's logs, the kernel's, and what is said of the rest."""
-    own, kernel, unrecognised = [], [], list(evidence.unreadable)
-    containers = {container.name for container in incident.pod.containers} if incident.pod else set()
-    homes = {home / below for home in (evidence.folder, incident.folder or evidence.folder) for below in ("", "logs")}
-    for path in evidence.texts:
-        name, container = evidence.name_of(path), _container_of(path)
-        container = path.stem if path.suffix == ".log" and path.stem in containers else container
-        if container and container == incident.container:
-            if path.parent in homes:
-                own.append(path)
-            else:
-                notebook.exclude(f"{name}: it is not beside the pod's file, so it may be another pod's log.")
-        elif container in containers:
-            notebook.exclude(f"{name}: it is the log of container {container}, not of {incident.container}.")
-        elif _is_kernel(path):
-            kernel.append(path)
-        elif "DCGM_FI_" in (head := lines.head(path)) and "{" in head and not container:
-            notebook.exclude(f"{name}: a scrape of the exporter shows one moment, and is not history.")
-        else:
-            hint = f"; the container's log must be named {incident.container}.log" * bool(container)
-            unrecognised.append(f"{name}: not recognised{hint}")
-    return own, kernel, unrecognised
-
-
 def _no_pod(evidence: Evidence, question: Question) -> str:
-    metas = (document.body.get("metadata") for document in evidence.documents["Pod"])
-    names = sorted({f"{m.get('namespace', 'default')}/{m.get('name')}" for m in metas if isinstance(m, dict)})
+    metas = (pod.metadata for pod in evidence.objects("Pod", wire.Pod))
+    names = sorted({f"{meta.namespace or question.namespace}/{meta.name}" for meta in metas})
     found = f" (it has {', '.join(names[:5])})" * bool(names)
     message = (
         f"{evidence.folder}: no pod {question.namespace}/{question.pod}{found}. Add the output of "
         "`kubectl get pod -o json`, or give --since and --until for a pod that is gone"
     )
-    others = [f"{evidence.name_of(path)}: not recognised" for path in evidence.texts if not _container_of(path)]
-    return "\n".join([message, *evidence.unreadable, *others][:_MOST_LINES])
+    return "\n".join([message, *texts.not_logs(evidence)][:_MOST_LINES])

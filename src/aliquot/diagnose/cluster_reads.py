@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Mapping
-from typing import Any
 from urllib.parse import urlencode
 
 from aliquot.diagnose import exporter
@@ -11,15 +10,11 @@ from aliquot.diagnose.exporter import path_part
 from aliquot.diagnose.gpus import claim_names
 from aliquot.diagnose.incident import Incident
 from aliquot.diagnose.journal import Journal
+from aliquot.diagnose.redaction import Json, pod_spec, without_secrets
 from aliquot.kube.api import NO_ANSWER, Api, ApiError
 from aliquot.manifests.lenient import convert
 
-Json = dict[str, Any]
-
 _DRA = "/apis/resource.k8s.io/v1"
-_VARIABLES = ("NVIDIA_VISIBLE_DEVICES", exporter.LISTEN)
-_OF_A_CONTAINER = ("name", "image", "ports", "resources", "volumeMounts", "restartPolicy")
-_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 _OUTCOMES = {401: "denied", 403: "denied", 404: "not found"}
 
 
@@ -33,7 +28,7 @@ class ClusterReads:
             pod = await self._get(f"{_namespace(namespace)}/pods/{path_part(name)}", {})
         except ApiError as error:
             return error
-        self._journal.keep("pod.json", _without_secrets(pod))
+        self._journal.keep("pod.json", without_secrets(pod))
         return None
 
     async def log(self, incident: Incident) -> None:
@@ -99,7 +94,7 @@ class ClusterReads:
 
     async def _object(self, file: str, path: str) -> None:
         try:
-            self._journal.keep(file, _without_secrets(await self._get(path, {})))
+            self._journal.keep(file, without_secrets(await self._get(path, {})))
         except ApiError:
             return
 
@@ -111,33 +106,13 @@ class ClusterReads:
         except ApiError:
             return
         head = {"apiVersion": reply.get("apiVersion"), "kind": kind}
-        if items := [head | _without_secrets(item) for item in reply.get("items") or () if wanted(item)]:
+        if items := [head | without_secrets(item) for item in reply.get("items") or () if wanted(item)]:
             self._journal.keep(file, {"apiVersion": "v1", "kind": "List", "items": items})
 
 
 def _is_exporter(item: Json) -> bool:
     pod = convert(item, wire.Pod)[0]
-    return exporter.is_exporter(pod.metadata, convert(_pod_spec(item), wire.PodSpec)[0])
-
-
-def _pod_spec(item: Json) -> Json:
-    spec: Json = item.get("spec", {})
-    return spec["template"].get("spec", {}) if "template" in spec else spec
-
-
-def _without_secrets(item: Json) -> Json:
-    """A saved folder goes into tickets, and variables, commands and probes often hold credentials."""
-    spec, meta = _pod_spec(item), item.get("metadata", {})
-    meta.pop("managedFields", None)
-    meta.get("annotations", {}).pop(_LAST_APPLIED, None)
-    for key in ("containers", "initContainers", "ephemeralContainers"):
-        for container in spec.get(key, ()):
-            port = exporter.address_flag([*container.get("command", ()), *container.get("args", ())])
-            kept = {name: container[name] for name in _OF_A_CONTAINER if name in container}
-            kept["env"] = [each for each in container.get("env", ()) if each.get("name") in _VARIABLES]
-            container.clear()
-            container.update(kept, **({"args": ["-a", f":{port}"]} if port else {}))
-    return item
+    return exporter.is_exporter(pod.metadata, convert(pod_spec(item), wire.PodSpec)[0])
 
 
 def _cause(error: ApiError) -> str:

@@ -9,13 +9,14 @@ from aliquot.diagnose.case import Case
 from aliquot.diagnose.exporter import find_exporter, is_on_aks, pool_of
 from aliquot.diagnose.findings import Finding, Hypothesis, Verdict
 from aliquot.diagnose.gpus import claim_names
-from aliquot.diagnose.series import METRICS, Figure
+from aliquot.diagnose.series import METRICS, NODE_FIGURES, Figure, metrics_of
 from aliquot.diagnose.times import Window
 from aliquot.model.times import timestamp
 
 _KERNEL_MARGIN_SECONDS = 600
 _HOST = (Hypothesis.LIMIT, Hypothesis.NODE)
 _DEVICE = (Hypothesis.CARD, Hypothesis.SLICE, Hypothesis.FRAGMENTATION, Hypothesis.FAULT)
+_OF_A_LOG = (Hypothesis.CARD, Hypothesis.SLICE, Hypothesis.FRAGMENTATION, Hypothesis.SHM)
 _DCGM = [name for name in METRICS if name.startswith("DCGM") and METRICS[name][0] is not Figure.CARD_SIZE]
 
 
@@ -46,10 +47,6 @@ def make_plan(case: Case, findings: Mapping[Hypothesis, Finding], reach: Reach, 
         settles = (Hypothesis.CARD,) * holder_is_open + (Hypothesis.SLICE,) * (Hypothesis.SLICE in open_ones)
         steps += [step._replace(settles=settles) for step in planner.shares()]
     return steps
-
-
-def _metrics(*figures: Figure, prefix: str | tuple[str, ...] = "") -> list[str]:
-    return [name for name, (figure, _) in METRICS.items() if figure in figures and name.startswith(prefix)]
 
 
 def _to(command: str, file: str) -> str:
@@ -86,12 +83,12 @@ class _Planner:
                 matchers = [prefix + matcher for matcher in self._pod]
                 for command in self._query(_DCGM, matchers, f"{prefix}pod-cards.json"):
                     yield Step(command, settles, f"Which card carried the pod's {prefix}labels, and its history")
-            for name in claim_names(incident):
+            for name in (claims := claim_names(incident)):
                 command = self._kubectl("get", "resourceclaim", "-n", incident.namespace, name, "-o", "json")
                 yield Step(_to(command, f"claim-{name}.json"), settles, "The devices of its claim")
-                yield Step(
-                    _to(self._kubectl("get", "resourceslices", "-o", "json"), "slices.json"), settles, "Their UUIDs"
-                )
+            if claims:
+                command = self._kubectl("get", "resourceslices", "-o", "json")
+                yield Step(_to(command, "slices.json"), settles, "The UUIDs of those devices")
         if not any(card.readings for card in case.telemetry.cards):
             yield from self._exporter()
 
@@ -117,12 +114,13 @@ class _Planner:
         yield Step(command, settles, why)
 
     def shares(self) -> Iterator[Step]:
-        figures = (Figure.SHARE_USED, Figure.SHARE_LIMIT, Figure.REFUSALS)
         for at, card in enumerate(self._case.telemetry.cards):
+            if card.used_by:
+                continue
             for label, prefix in (("uuid", "aliquot"), ("device_uuid", "hami"), ("deviceuuid", "vGPU")):
-                matchers, file = [promql.equals(label, card.gpu.uuid)], f"shares-{prefix}-{at}.json"
-                for command in (
-                    self._query(_metrics(*figures, prefix=prefix), matchers, file) if not card.used_by else ()
+                metrics = metrics_of(Figure.SHARE_USED, Figure.SHARE_LIMIT, Figure.REFUSALS, prefix=prefix)
+                for command in self._query(
+                    metrics, [promql.equals(label, card.gpu.uuid)], f"shares-{prefix}-{at}.json"
                 ):
                     yield Step(command, (), f"What each container held of the card, if there are {prefix}_* series")
 
@@ -131,7 +129,7 @@ class _Planner:
         if not case.log.exists and incident.pod:
             words = ["logs", "-n", incident.namespace, incident.name, "-c", incident.container, "--timestamps"]
             command = _to(self._kubectl(*words, *["--previous"] * incident.is_previous), f"{incident.container}.log")
-            yield Step(command, (*_DEVICE[:3], Hypothesis.SHM), "The run's log")
+            yield Step(command, _OF_A_LOG, "The run's log")
         if not case.events:
             subject = f"involvedObject.uid={incident.uid}" if incident.uid else f"involvedObject.name={incident.name}"
             command = self._kubectl(
@@ -154,10 +152,10 @@ class _Planner:
             yield Step(command, (*_HOST, Hypothesis.FAULT), "The kernel's record of kills and Xids")
         if not case.telemetry.working_set:
             matchers = [*self._pod, promql.equals("container", incident.container)]
-            metrics = _metrics(Figure.WORKING_SET, Figure.MEMORY_LIMIT)
+            metrics = metrics_of(Figure.WORKING_SET, Figure.MEMORY_LIMIT)
             for command in self._query(metrics, matchers, "container-memory.json"):
                 yield Step(command, (Hypothesis.LIMIT,), "The container's working set beside its limit")
         if incident.node and not case.telemetry.node.get(Figure.NODE_AVAILABLE):
-            matchers = [promql.one_of("instance", incident.node_names, "(:[0-9]+)?")]
-            for command in self._query(_metrics(Figure.NODE_AVAILABLE, Figure.NODE_SIZE), matchers, "node-memory.json"):
+            matchers = [promql.on_host("instance", incident.node_names)]
+            for command in self._query(metrics_of(*NODE_FIGURES), matchers, "node-memory.json"):
                 yield Step(command, (Hypothesis.NODE,), "The node's available memory")

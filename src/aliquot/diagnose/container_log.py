@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import re2
 
-from aliquot.diagnose import context, lines, times
+from aliquot.diagnose import fatality, lines, times
 from aliquot.diagnose.findings import Moment, Notebook, quote
 from aliquot.diagnose.incident import Incident
-from aliquot.diagnose.signatures import SIGNATURES, Kind, Signature, figures, recognise
+from aliquot.diagnose.signatures import ONNX_ARENA, SIGNATURES, Kind, Signature, figures, recognise
 
 _LINE_CHARS = 6000
 _LOOK_BACK_LINES = 200
@@ -20,7 +20,6 @@ _MOST_UUID_LINES = 200  # a log that names its card on every line is not read li
 _FLUSH_SECONDS = 2
 _RETRY_SECONDS = 10
 _ONE_FAILURE_SECONDS = 60
-_ARENA = "ONNX Runtime's arena"
 
 # What is wanted once: after it is found, the search stops looking for it.
 _MARKS = {
@@ -71,7 +70,7 @@ class _Scan:
         self._path, self._incident, self._notebook = path, incident, notebook
         self._log = Log()
         self._open: dict[tuple[Signature, Kind], Hit] = {}
-        self._aftermath: context.Aftermath | None = None
+        self._aftermath: fatality.Aftermath | None = None
         self._marks: dict[str, Moment | None] = {}
         self._discounted: dict[tuple[str, str], Hit] = {}
         self._counts: Counter[tuple[str, str]] = Counter()
@@ -122,7 +121,7 @@ class _Scan:
             if cue and (found := recognise(text)):
                 row, match = found
                 hit = Hit(row, row.kind, text, self._time, figures(match), match.groupdict().get("card") or "")
-                if foreign or context.is_quoted(text[: match.start()]):
+                if foreign or fatality.is_quoted(text[: match.start()]):
                     self._discount(hit, foreign or "it is only quoted, as in source code or a prompt")
                 else:
                     self._take(hit)
@@ -156,8 +155,8 @@ class _Scan:
             self._survive(why, lambda earlier: _age(earlier, hit.time) > _ONE_FAILURE_SECONDS)
         self._open.pop((hit.signature, hit.kind), None)
         self._open[hit.signature, hit.kind] = hit
-        self._aftermath = context.Aftermath(hit.text, hit.time)
-        if context.says_it_recovers(hit.text):
+        self._aftermath = fatality.Aftermath(hit.text, hit.time)
+        if fatality.says_it_recovers(hit.text):
             self._survive("it was not fatal: the program says that it carries on")
 
     def _survive(self, why: str, applies: Callable[[Hit], bool] = lambda _: True) -> None:
@@ -188,7 +187,7 @@ class _Scan:
         hits = list(self._open.values())
         for at, hit in enumerate(hits):
             is_followed = any(later.kind in _ALLOCATION for later in hits[at + 1 :])
-            if hit.signature.source == _ARENA and "cuda" not in self._marks:
+            if hit.signature.source == ONNX_ARENA and "cuda" not in self._marks:
                 self._discount(hit, "the CPU's arena prints it too, and the log shows no use of CUDA")
             elif hit.kind is Kind.CHECKED and not is_followed:
                 self._discount(hit, hit.signature.meaning)

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from aliquot.diagnose.case import Case
 from aliquot.diagnose.findings import Finding, quote, size
-from aliquot.diagnose.pressure import decisive, exhausted, has_room, request_of
+from aliquot.diagnose.fullness import decisive, exhausted, has_room, request_of
 from aliquot.diagnose.signatures import Kind
 from aliquot.diagnose.slices import framework_cap
 from aliquot.diagnose.telemetry import CardHistory, Reading

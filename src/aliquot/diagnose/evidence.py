@@ -6,15 +6,17 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from aliquot.diagnose import lines
 from aliquot.diagnose.series import Series, is_reply, read_reply
+from aliquot.diagnose.times import LATEST
 from aliquot.manifests.files.documents import Document, read_documents
 from aliquot.manifests.files.text import read_text
 from aliquot.manifests.lenient import convert
+from aliquot.manifests.objects import Object
 from aliquot.model.errors import InputError
 
 MAX_FILES = 10_000
@@ -29,6 +31,11 @@ _LOG_OF_DATA = re.compile(r"apiVersion|resultType")
 _PROFILE_KEYS = {"gpuProfile", "managementMode", "nvidia", "driver", "driverType"}
 
 T = TypeVar("T")
+_Time = Annotated[float, msgspec.Meta(gt=0, lt=LATEST)]
+
+
+class _OtherVersion(Exception):
+    """It concerns the whole folder, whose other files may then mean something else."""
 
 
 class Question(msgspec.Struct, frozen=True):
@@ -37,8 +44,8 @@ class Question(msgspec.Struct, frozen=True):
     namespace: str
     pod: str
     container: str | None = None
-    since: float | None = None
-    until: float | None = None
+    since: _Time | None = None
+    until: _Time | None = None
     selector: dict[str, str] = {}
     cluster: str | None = None
 
@@ -49,7 +56,7 @@ class Receipt(msgspec.Struct):
     format: str
     version: int
     question: Question
-    time: float
+    time: _Time
     problems: list[str] = []
 
 
@@ -77,6 +84,8 @@ class Evidence:
             is_data = _STRUCTURED.search(head) and (not is_log or _LOG_OF_DATA.search(head))
             if not (is_data and self._add_data(path, is_log)):
                 self.texts.append(path)
+        except _OtherVersion as error:
+            raise InputError(f"{self.folder}/{error}") from None
         except InputError as error:
             self.unreadable.append(str(error).replace(str(path), self.name_of(path)))
 
@@ -94,11 +103,21 @@ class Evidence:
             raise
         known = [document for document in documents if document.kind in _KINDS]
         for document in known:
-            self.documents[document.kind].append(document)
+            self._add_object(path, document)
+        if documents and not known and not is_log:
+            kinds = ", ".join(sorted({repr(document.kind) for document in documents})[:5])
+            raise InputError(f"{path}: has only objects of kind {kinds}, and those that count are {', '.join(_KINDS)}")
         if fault and not known and path.suffix == ".json":
             raise InputError(f"{path}: not JSON: {fault}")
         is_empty_list = any(isinstance(value, dict) and value.get("items") == [] for value in values)
         return bool(known) or is_empty_list
+
+    def _add_object(self, path: Path, document: Document) -> None:
+        """An event is known by its subject, and a slice by its pool. The rest are known by their names."""
+        if document.kind in ("Event", "ResourceSlice") or convert(document.body, Object)[0].metadata.name:
+            self.documents[document.kind].append(document)
+        else:
+            self.unreadable.append(f"{self.name_of(path)}: line {document.line}: a {document.kind} with no name")
 
     def _add_value(self, name: str, value: Any) -> bool:
         if isinstance(value, list):
@@ -121,7 +140,7 @@ class Evidence:
         found = list(read_reply(reply))
         self.series += found
         if reply.get("status") == "error":
-            self.notes.append(f"{name}: Prometheus answered with an error: {reply.get('error')}")
+            self.notes.append(f"{name}: Prometheus answered with an error: {reply.get('error') or 'it gave no cause'}")
         elif not found:
             self.notes.append(f"{name}: Prometheus' reply is empty, which is no telemetry.")
         if reply.get("warnings"):
@@ -159,8 +178,8 @@ def _json_values(text: str) -> tuple[list[Any], str]:
 
 
 def _receipt(name: str, value: dict[str, Any]) -> Receipt:
-    if value.get("version") != VERSION:
-        raise InputError(f"{name}: has version {value.get('version')}, and this Aliquot reads version {VERSION}")
+    if isinstance(version := value.get("version"), int) and version != VERSION:
+        raise _OtherVersion(f"{name}: has version {version}, and this Aliquot reads version {VERSION}")
     try:
         return msgspec.convert(value, Receipt)
     except msgspec.ValidationError as error:

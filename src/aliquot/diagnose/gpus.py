@@ -139,7 +139,7 @@ def _from_log(incident: Incident, history: Sequence[Series], log: Log) -> list[s
 def _only_card(incident: Incident, history: Sequence[Series]) -> list[str]:
     if incident.container not in incident.gpu_containers or not has_one_card(incident):
         return []
-    if REMOTE_GPU in incident.spec.resources.limits | incident.spec.resources.requests:
+    if incident.spec.asks_for(REMOTE_GPU):
         return []
     if uuid := incident.node_cards[0].uuid:
         return [uuid]

@@ -6,9 +6,9 @@ from aliquot.diagnose import runs
 from aliquot.diagnose import status_objects as wire
 from aliquot.diagnose.case import Case
 from aliquot.diagnose.findings import Finding, Verdict, size
-from aliquot.diagnose.pressure import exhausted
+from aliquot.diagnose.fullness import exhausted
 from aliquot.diagnose.series import Workload
-from aliquot.diagnose.slices import card_size, is_exclusive, share_bytes, share_of, use_of
+from aliquot.diagnose.shares import card_size, is_exclusive, share_bytes, share_of, use_of
 from aliquot.diagnose.telemetry import CardHistory, Reading
 from aliquot.diagnose.times import DECISIVE_SECONDS
 

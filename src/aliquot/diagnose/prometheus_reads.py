@@ -12,11 +12,19 @@ from aliquot.diagnose import promql
 from aliquot.diagnose.evidence import MAX_DATA_BYTES
 from aliquot.diagnose.incident import Incident
 from aliquot.diagnose.journal import Journal
-from aliquot.diagnose.series import METRICS, NODE_FIGURES, UUID_LABELS, WORKLOAD_LABELS, is_reply, read_reply
+from aliquot.diagnose.series import (
+    METRICS,
+    NODE_FIGURES,
+    UUID_LABELS,
+    WORKLOAD_LABELS,
+    is_reply,
+    metrics_of,
+    read_reply,
+)
 from aliquot.diagnose.times import Window
 
 _TIMED_OUT = "timed out"
-_OF_NODES = [name for name, (figure, _) in METRICS.items() if figure in NODE_FIGURES]
+_OF_NODES = metrics_of(*NODE_FIGURES)
 _OF_PODS = [name for name in METRICS if name not in _OF_NODES]
 _OF_CARDS = [name for name in _OF_PODS if not name.startswith(("container_", "kube_"))]
 
@@ -50,7 +58,7 @@ class PrometheusReads:
         await self._ask("node-cards", _OF_CARDS, spellings, window)
 
     async def node(self, incident: Incident, window: Window) -> None:
-        spellings = [[promql.one_of(label, incident.node_names, "(:[0-9]+)?")] for label in ("instance", "node")]
+        spellings = [[promql.on_host(label, incident.node_names)] for label in ("instance", "node")]
         await self._ask("node", _OF_NODES, spellings, window)
 
     async def _ask(self, subject: str, metrics: list[str], spellings: list[list[str]], window: Window) -> None:
@@ -100,7 +108,6 @@ class PrometheusReads:
             reply = None
         if response.status == 200 and is_reply(reply) and reply.get("status") != "error":
             return dict(reply)
-        cause = (
-            reply.get("error") if is_reply(reply) else "not a reply of Prometheus" if response.ok else response.reason
-        )
-        raise _Failed(f"{'denied' if response.status in (401, 403) else 'failed'} ({response.status} {cause})")
+        cause = reply.get("error") if is_reply(reply) else "not a reply of Prometheus" * response.ok
+        outcome = "denied" if response.status in (401, 403) else "failed"
+        raise _Failed(f"{outcome} ({response.status} {cause or response.reason})")

@@ -49,18 +49,22 @@ def find_run(evidence: Evidence, question: Question, notebook: Notebook) -> Inci
         if meta.name != question.pod or (meta.namespace or question.namespace) != question.namespace:
             continue
         if asked and (unix(meta.creation_timestamp) or 0) > asked.end:
-            notebook.exclude(f"The pod with UID {meta.uid}: it has the same name, but was created after the window.")
+            notebook.exclude(f"{_by_uid(meta.uid)}: it has the same name, but was created after the window.")
         else:
             found.append((document, pod))
     if not found:
         return None
     ends = [max((run.end for run in _runs(pod) if run.has_failed), default=0) for _, pod in found]
     document, pod = found[ends.index(max(ends))]
-    for uid in {other.metadata.uid for _, other in found} - {pod.metadata.uid}:
-        notebook.exclude(f"The pod with UID {uid}: it has the same name, but is another pod.")
+    for uid in sorted({other.metadata.uid for _, other in found} - {pod.metadata.uid}):
+        notebook.exclude(f"{_by_uid(uid)}: it has the same name, but is another pod.")
     if problem := convert(document.body, wire.Pod)[1]:
         notebook.notes.append(f"{Path(document.source).name}: a field of the pod was left out: {problem}")
     return _incident(evidence, question, document, pod, notebook)
+
+
+def _by_uid(uid: str) -> str:
+    return f"The pod with UID {uid}" if uid else "A pod with no UID"
 
 
 def holds_of(document: Document) -> list[Hold]:
@@ -92,7 +96,8 @@ def _incident(evidence: Evidence, question: Question, source: Document, pod: wir
     run = chosen or _Run(question.container or min(names, key=lambda name: name not in with_gpu), wire.Phase())
     for other in runs:
         if other.has_failed and other is not run:
-            ending = f"{other.phase.reason or 'exit'} {other.phase.exit_code} {when(unix(other.phase.finished_at))}"
+            code = "" if other.phase.exit_code is None else f" {other.phase.exit_code}"
+            ending = f"{other.phase.reason or 'exit'}{code} {when(unix(other.phase.finished_at))}"
             whose = "An earlier run" if other.container == run.container else f"Container {other.container}"
             notebook.exclude(f"{whose} ended too ({ending}). Choose it with -c, or with --since and --until.")
     for name in sorted(with_gpu - {run.container} - {other.container for other in runs if other.has_failed}):

@@ -73,7 +73,7 @@ WORKLOAD_LABELS = (
     ("namespace", "pod", "container"),
 )
 UUID_LABELS = ("UUID", "uuid", "device_uuid", "deviceuuid")
-NODE_LABELS = ("node", "nodename", "kubernetes_node", "Hostname", "hostname")
+_NODE_LABELS = ("node", "nodename", "kubernetes_node", "Hostname", "hostname")
 _CLUSTER_LABELS = ("cluster", "cluster_name", "k8s_cluster", "k8s_cluster_name")
 
 
@@ -121,7 +121,7 @@ class Series(NamedTuple):
     @property
     def node(self) -> str:
         """The exporter's `Hostname` can be the name of its own pod."""
-        name = self.label("exported_node", *NODE_LABELS)
+        name = self.label("exported_node", *_NODE_LABELS)
         return "" if "dcgm" in name or name == self.labels.get("pod") else name
 
     @property
@@ -133,6 +133,10 @@ class Series(NamedTuple):
 
     def within(self, window: Window) -> list[Sample]:
         return [sample for sample in self.samples if window.holds(sample.time)]
+
+
+def metrics_of(*figures: Figure, prefix: str = "") -> list[str]:
+    return [name for name, (figure, _) in METRICS.items() if figure in figures and name.startswith(prefix)]
 
 
 def is_reply(parsed: Any) -> bool:

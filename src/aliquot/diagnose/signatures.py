@@ -32,15 +32,16 @@ class Signature(NamedTuple):
     meaning: str
 
 
-SIZE = r"\d[\d,.]{0,24} ?(?:[KMGTPE]i?B?\b|bytes|B\b)?"
+_SIZE = r"\d[\d,.]{0,24} ?(?:[KMGTPE]i?B?\b|bytes|B\b)?"
 
 
 def _row(source: str, kind: Kind, cue: str, pattern: str = "", meaning: str = "") -> Signature:
     """In a pattern, `<name>` is a size and ` ... ` is any text. An empty pattern is the cue itself."""
-    pattern = re.sub(r"(?<!\?P)<(\w+)>", lambda field: f"(?P<{field[1]}>{SIZE})", pattern or re.escape(cue))
+    pattern = re.sub(r"(?<!\?P)<(\w+)>", lambda field: f"(?P<{field[1]}>{_SIZE})", pattern or re.escape(cue))
     return Signature(source, kind, cue, re.compile(pattern.replace(" ... ", ".{0,2000}?")), meaning)
 
 
+ONNX_ARENA = "ONNX Runtime's arena"
 _OOM = "out of memory"
 _TORCH = r"(?:CUDA|HIP) out of memory\. Tried to allocate <request>"
 _TORCH_OLD = _TORCH + r" \(GPU \d+; <total> total capacity; <allocated> already allocated; <free> free; "
@@ -106,7 +107,7 @@ SIGNATURES = (
     _row("llama.cpp", Kind.DEVICE, "buffer of size", r"failed to allocate CUDA\d+ buffer of size <request>"),
     _row("ONNX Runtime", Kind.CAP, "is smaller than requested bytes",
          r"Available memory of \d+ is smaller than requested bytes of <request>", "the arena's own cap"),
-    _row("ONNX Runtime's arena", Kind.DEVICE, "buffer of size",
+    _row(ONNX_ARENA, Kind.DEVICE, "buffer of size",
          r"Failed to allocate memory for requested buffer of size <request>"),
     _row("ONNX Runtime", Kind.DEVICE, _OOM, r"CUDA failure 2: out of memory"),
     _row("TensorRT", Kind.DEVICE, "Error Code 2: OutOfMemory"),

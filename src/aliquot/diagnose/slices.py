@@ -4,61 +4,16 @@ from itertools import pairwise
 
 from aliquot.diagnose.case import Case
 from aliquot.diagnose.container_log import Hit
-from aliquot.diagnose.findings import MIB, Finding, quote, size
-from aliquot.diagnose.gpus import is_ours, is_unshared
-from aliquot.diagnose.pressure import NEARLY_FULL, decisive, exhausted, has_room, request_of
+from aliquot.diagnose.findings import Finding, quote, size
+from aliquot.diagnose.fullness import NEARLY_FULL, decisive, exhausted, has_room, request_of
+from aliquot.diagnose.gpus import is_ours
 from aliquot.diagnose.series import Figure, Sample
+from aliquot.diagnose.shares import ROUNDING, card_size, has_limiter, is_exclusive, share_of, use_of
 from aliquot.diagnose.signatures import Kind
 from aliquot.diagnose.telemetry import CardHistory
 from aliquot.diagnose.times import DECISIVE_SECONDS, when
-from aliquot.manifests import hami_asks, records
-from aliquot.model.cards import WHOLE_PORTION, Share
 
-_ROUNDING = 0.03  # frameworks print three digits, and the driver keeps a little of each card
 _REACHED = "it reached the limit of its slice"
-
-
-def share_bytes(share: Share, card_size: float) -> float:
-    return share.memory_mib * MIB or share.portion * card_size / WHOLE_PORTION
-
-
-def card_size(card: CardHistory | None) -> float:
-    return (card.gpu.size or max((reading.total for reading in card.readings), default=0)) if card else 0
-
-
-def share_of(case: Case, card: CardHistory | None) -> float:
-    """What the container may use of the card, in bytes; 0 if that is not known."""
-    if card and (limits := card.limit_of.get(case.incident.workload)):
-        return limits[-1].value
-    holds = (hold for hold in case.incident.holds if not card or hold.uuid in (None, card.gpu.uuid))
-    return next((share_bytes(hold.share, card_size(card)) for hold in holds), 0)
-
-
-def use_of(case: Case, card: CardHistory | None) -> float | None:
-    """What the container held at the failure. A message counts one process, and a sample can be old."""
-    samples = card.used_by.get(case.incident.workload, []) if card else []
-    figures = case.log.failure.figures if case.log.failure else {}
-    known = [sample.value for sample in samples if case.is_decisive(sample.time)][-1:]
-    if "allocated" in figures or "used" in figures:
-        known.append(max(figures.get("used", 0), figures.get("allocated", 0) + figures.get("unallocated", 0)))
-    return max(known, default=None)
-
-
-def is_exclusive(case: Case) -> bool:
-    """Whether the container is known to have whole cards to itself."""
-    incident, cards = case.incident, case.telemetry.cards
-    holds = incident.holds
-    if not holds or any(hold.share.profile for hold in holds) or any(card.gpu.is_mig for card in cards):
-        return False
-    if incident.pod and records.has_record(incident.pod.metadata.annotations):
-        if cards and all(map(card_size, cards)):
-            return all(share_of(case, card) >= (1 - _ROUNDING) * card_size(card) for card in cards)
-        asked = incident.spec.resources.limits | incident.spec.resources.requests
-        return all(hold.share.cores == 100 for hold in holds) and not {hami_asks.MEMORY, hami_asks.PERCENTAGE} & {
-            *asked
-        }
-    is_limited = any(incident.workload in card.limit_of for card in cards)
-    return all(hold.share.takes_all_memory for hold in holds) and is_unshared(incident) and not is_limited
 
 
 def framework_cap(case: Case) -> Hit | None:
@@ -81,10 +36,8 @@ def judge_slice(case: Case) -> Finding:
         return finding
     if limiter:
         figures = limiter.figures
-        wanted, limit = (
-            figures.get("wanted") or figures.get("used", 0) + figures.get("request", 0),
-            figures.get("limit", 0),
-        )
+        wanted = figures.get("wanted") or figures.get("used", 0) + figures.get("request", 0)
+        limit = figures.get("limit", 0)
         evidence = f"{limiter.signature.source} refused {size(wanted)} in all, against {size(limit)}"
         finding.support(f"{evidence}: {quote(limiter.text)}", f"{_REACHED}, {size(limit)}", limiter.time)
     for card in case.telemetry.cards:
@@ -140,7 +93,7 @@ def _weigh_use(case: Case, card: CardHistory | None) -> Finding:
     finding, failure = Finding(), case.log.failure
     limit, whole, used = share_of(case, card), card_size(card), use_of(case, card)
     shown, request = failure.figures.get("total") if failure else None, request_of(case)
-    if not limit or (whole and limit >= (1 - _ROUNDING) * whole and not (card and card.gpu.is_mig)):
+    if not limit or (whole and limit >= (1 - ROUNDING) * whole and not (card and card.gpu.is_mig)):
         if shown and whole and card and card.readings and not card.gpu.is_mig and _is_about(shown, whole):
             finding.refutes.append(f"No slice applies: the framework saw the card's whole {size(shown)}.")
         else:
@@ -152,16 +105,16 @@ def _weigh_use(case: Case, card: CardHistory | None) -> Finding:
         return finding
     is_shown = shown is not None and _is_about(shown, limit)
     # KAI's fractions are promises that nothing enforces, unless a limiter is installed beside it.
-    is_enforced = is_shown or _has_limiter(case, card)
+    is_enforced = is_shown or has_limiter(case, card)
     figures = f"{size(used or 0)} in use{f' plus {size(request)} asked for' if request else ''}"
-    if used is not None and used > limit * (1 + 2 * _ROUNDING) and not is_shown:
+    if used is not None and used > limit * (1 + 2 * ROUNDING) and not is_shown:
         finding.refutes.append(f"Nothing enforces the slice of {size(limit)}: the container held {size(used)}.")
     elif not is_enforced:
         finding.remarks.append(f"It was promised {size(limit)}, but nothing shows that a limiter enforces that.")
     elif used is not None and (used + request > limit if request else limit - used < NEARLY_FULL * limit):
         evidence = f"{figures} {'is above' if request else 'leaves almost nothing of'} its slice of {size(limit)}."
         finding.support(evidence, f"{_REACHED}, {size(limit)}", failure.time)
-    elif is_shown and request > failure.figures.get("free", request) and _others_filled_it(case, card):
+    elif is_shown and request > failure.figures.get("free", request) and _siblings_filled_it(case, card):
         evidence = (
             f"The framework saw its slice of {size(limit)} as full, while the card was not: {quote(failure.text)}"
         )
@@ -175,19 +128,12 @@ def _weigh_use(case: Case, card: CardHistory | None) -> Finding:
     return finding
 
 
-def _others_filled_it(case: Case, card: CardHistory | None) -> bool:
+def _siblings_filled_it(case: Case, card: CardHistory | None) -> bool:
     """The container's other processes, where the card had room and nothing measures the container as a whole."""
     if not card or not has_room(case, card):
         return False
     return not any(case.is_decisive(sample.time) for sample in card.used_by.get(case.incident.workload, []))
 
 
-def _has_limiter(case: Case, card: CardHistory | None) -> bool:
-    incident = case.incident
-    is_recorded = incident.pod and records.has_record(incident.pod.metadata.annotations)
-    is_asked = {hami_asks.MEMORY, hami_asks.PERCENTAGE} & incident.spec.resources.limits.keys()
-    return bool(is_recorded or is_asked or (card and (card.gpu.is_mig or incident.workload in card.limit_of)))
-
-
 def _is_about(one: float, other: float) -> bool:
-    return abs(one - other) <= _ROUNDING * other
+    return abs(one - other) <= ROUNDING * other

@@ -46,6 +46,9 @@ class Container(Named):
     volume_mounts: list[Mount] = []
     resources: ContainerResources = field(default_factory=ContainerResources)
 
+    def asks_for(self, resource: str) -> bool:
+        return resource in self.resources.limits or resource in self.resources.requests
+
     def variable(self, name: str) -> str:
         return next((each.value for each in reversed(self.env) if each.name == name), "")
 
@@ -176,7 +179,6 @@ class ServicePort(Named):
 
 class ServiceSpec(Wire):
     ports: list[ServicePort] = []
-    selector: dict[str, str] = {}
 
 
 class Service(Object):

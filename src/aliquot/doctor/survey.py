@@ -91,7 +91,7 @@ class Node(objects.Object):
 @dataclass(frozen=True, slots=True)
 class Survey:
     nodes: list[Node]
-    pods: list[Pod]  # but for those that have finished
+    pods: list[Pod]  # but for those that have succeeded or failed
 
     @classmethod
     async def of(cls, api: Api) -> Self:
