@@ -1,5 +1,6 @@
 """A command starts quickly because it loads only the libraries that it uses."""
 
+import os
 import subprocess
 import sys
 
@@ -22,7 +23,7 @@ def loaded_by(*arguments):
 
 def test_help_loads_no_heavy_library():
     loaded = loaded_by("--help")
-    assert "typer" in loaded
+    assert "click" in loaded
     assert not loaded & (FOR_SERVERS | FOR_RARE_WORK | FOR_PLANNING)
 
 
@@ -30,3 +31,12 @@ def test_plan_loads_only_what_planning_needs():
     loaded = loaded_by("plan", "-")
     assert loaded >= FOR_PLANNING
     assert not loaded & (FOR_SERVERS | FOR_RARE_WORK)
+
+
+def test_plan_starts_no_threads():
+    threads = "len(os.listdir('/proc/self/task'))"
+    program = f"import os, aliquot.cli.main as cli\ntry: cli.main()\nfinally: print({threads})"
+    environment = {key: value for key, value in os.environ.items() if key != "OPENBLAS_NUM_THREADS"}
+    command = [sys.executable, "-c", program, "plan", "-"]
+    done = subprocess.run(command, input=CLUSTER, env=environment, capture_output=True, text=True, check=True)
+    assert done.stdout.splitlines()[-1] == "1"

@@ -4,7 +4,6 @@ import json
 
 import pytest
 import ryaml
-import typer.main
 
 from aliquot.admission.registration import registration
 from aliquot.cli.main import app
@@ -37,9 +36,7 @@ def test_it_renders_the_same_each_time_and_each_command_takes_its_flags(template
     for workload in workloads:
         container = workload["spec"]["template"]["spec"]["containers"][0]
         _, name = container["command"]
-        typer.main.get_command(app).commands[name].make_context(
-            name, container["args"] + ["--node=n"] * (name == "agent")
-        )
+        app.commands[name].make_context(name, container["args"] + ["--node=n"] * (name == "agent"))
 
 
 def test_the_sandbox_registers_the_webhook_on_the_same_terms(template):

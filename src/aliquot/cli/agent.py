@@ -2,49 +2,74 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from aliquot.cli.common import ContextOption, KubeconfigOption
-from aliquot.cli.serving import LogLevel, NoHamiMetricsOption, address
-from aliquot.model.errors import AliquotError, InputError
-
-_CDI_FOLDERS = (Path("/etc/cdi"), Path("/var/run/cdi"))
+from aliquot.cli.common import cluster_options, needing_extra
+from aliquot.cli.serving import address, listen_option, log_level_option, no_hami_metrics_option
+from aliquot.model.errors import InputError
 
 
+@click.command()
+@click.option(
+    "--node", metavar="NAME", envvar="NODE_NAME", show_envvar=True, required=True, help="The node that it runs on."
+)
+@click.option(
+    "--state-dir",
+    metavar="DIR",
+    type=Path,
+    default="/var/lib/aliquot",
+    help="For the files that containers mount. The same path as on the host.",
+)
+@click.option(
+    "--device-plugin-dir",
+    metavar="DIR",
+    type=Path,
+    default="/var/lib/kubelet/device-plugins",
+    help="Where the kubelet has its socket and checkpoint.",
+)
+@click.option(
+    "--cdi-dir",
+    metavar="DIR",
+    type=Path,
+    multiple=True,
+    default=("/etc/cdi", "/var/run/cdi"),
+    help="Where CDI specs are. Repeatable; the last is written.",
+)
+@click.option("--proc-root", metavar="DIR", type=Path, default="/proc", help="The host's /proc.")
+@click.option(
+    "--ignore-xid",
+    metavar="XID",
+    type=click.IntRange(0),
+    multiple=True,
+    help="Leave a card in service after this Xid too. Repeatable.",
+)
+@click.option(
+    "--recovery-seconds",
+    metavar="N",
+    type=click.IntRange(1),
+    default=300,
+    help="How long a card must go without a fault before it is offered again.",
+)
+@listen_option("health and metrics", 9394)
+@no_hami_metrics_option
+@log_level_option
+@cluster_options
 def agent(
-    node: Annotated[str, typer.Option(metavar="NAME", envvar="NODE_NAME", help="The node that it runs on.")],
-    state_dir: Annotated[
-        Path, typer.Option(metavar="DIR", help="For the files that containers mount. The same path as on the host.")
-    ] = Path("/var/lib/aliquot"),
-    device_plugin_dir: Annotated[
-        Path, typer.Option(metavar="DIR", help="Where the kubelet has its socket and checkpoint.")
-    ] = Path("/var/lib/kubelet/device-plugins"),
-    cdi_dir: Annotated[
-        list[Path] | None,
-        typer.Option(
-            metavar="DIR", help="Where CDI specs are. Repeatable; the last is written. Default: /etc/cdi, /var/run/cdi."
-        ),
-    ] = None,
-    proc_root: Annotated[Path, typer.Option(metavar="DIR", help="The host's /proc.")] = Path("/proc"),
-    ignore_xid: Annotated[
-        list[int] | None,
-        typer.Option(metavar="XID", min=0, help="Leave a card in service after this Xid too. Repeatable."),
-    ] = None,
-    recovery_seconds: Annotated[
-        int, typer.Option(min=1, help="How long a card must go without a fault before it is offered again.")
-    ] = 300,
-    listen: Annotated[
-        str | None,
-        typer.Option(metavar="HOST:PORT", help="For health and metrics. Default: 9394, on loopback unless in a pod."),
-    ] = None,
-    no_hami_metrics: NoHamiMetricsOption = False,
-    log_level: LogLevel = LogLevel.INFO,
-    kubeconfig: KubeconfigOption = None,
-    context: ContextOption = None,
+    node: str,
+    state_dir: Path,
+    device_plugin_dir: Path,
+    cdi_dir: tuple[Path, ...],
+    proc_root: Path,
+    ignore_xid: tuple[int, ...],
+    recovery_seconds: int,
+    listen: str | None,
+    no_hami_metrics: bool,
+    log_level: str,
+    kubeconfig: str | None,
+    context: str | None,
 ) -> None:
-    """Serve one GPU node: publish its cards, hold each container to its grant, and report what it uses."""
+    """Serve one GPU node. It publishes the cards, holds each container to its grant, and reports what it uses."""
     import asyncio
 
     if not re.fullmatch(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", node):
@@ -52,11 +77,9 @@ def agent(
     for flag, folder in (("--device-plugin-dir", device_plugin_dir), ("--proc-root", proc_root)):
         if not folder.is_dir():
             raise InputError(f"{flag}: {folder} is not a folder")
-    try:
+    with needing_extra("agent", "agent"):
         from aliquot.agent.nvml import APPLICATION_XIDS
         from aliquot.agent.service import run_agent
-    except ModuleNotFoundError as error:
-        raise AliquotError(f"the agent needs {error.name}: install Aliquot with its [agent] extra") from None
     from aliquot.agent.settings import Settings
     from aliquot.cli.logs import log_as_json
     from aliquot.kube.credentials import Target
@@ -66,9 +89,9 @@ def agent(
         node,
         state_dir.absolute(),
         device_plugin_dir,
-        tuple(cdi_dir or _CDI_FOLDERS),
+        cdi_dir,
         proc_root,
-        APPLICATION_XIDS | set(ignore_xid or ()),
+        APPLICATION_XIDS | set(ignore_xid),
         recovery_seconds,
         address(listen),
         hami_metrics=not no_hami_metrics,

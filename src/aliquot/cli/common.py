@@ -2,37 +2,62 @@
 
 import json
 import sys
-from enum import StrEnum
-from typing import Annotated
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
-import typer
+import click
 
-from aliquot.model.policy import Policy
+from aliquot.model.errors import AliquotError
+from aliquot.model.policy import GPU_DRIVERS, Policy
 
-
-class Format(StrEnum):
-    TABLE = "table"
-    JSON = "json"
+F = TypeVar("F", bound=Callable[..., Any])
 
 
-OutputOption = Annotated[Format, typer.Option("--output", "-o", help="How to print the result.")]
-PolicyOption = Annotated[Policy, typer.Option(help="How to choose among the places where a pod fits.")]
-NoEvictionsOption = Annotated[
-    bool, typer.Option("--no-evictions", help="Never reclaim, preempt, consolidate or break up a gang.")
-]
-FairOverTimeOption = Annotated[
-    bool, typer.Option("--fair-over-time", help="Give less surplus to the queues that have had more of late.")
-]
-GpuDriverOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="NAME", help="A DRA driver whose devices are GPUs. Repeatable. Default: NVIDIA's, AMD's and Intel's."
-    ),
-]
-KubeconfigOption = Annotated[
-    str | None, typer.Option(metavar="FILE", help="Default: KUBECONFIG, ~/.kube/config, or the pod's service account.")
-]
-ContextOption = Annotated[str | None, typer.Option(metavar="NAME", help="The kubeconfig context to use.")]
+def output_option(*more: str) -> Callable[[F], F]:
+    formats = click.Choice(["table", "json", *more])
+    return click.option("--output", "-o", type=formats, default="table", help="How to print the result.")
+
+
+def policy_option(default: Policy | None = Policy.DEFAULT, remark: str = "") -> Callable[[F], F]:
+    return click.option(
+        "--policy",
+        type=click.Choice([policy.value for policy in Policy]),
+        default=default and default.value,
+        callback=lambda _context, _option, name: name and Policy(name),
+        help=f"How to choose among the places where a pod fits. {remark}".strip(),
+    )
+
+
+no_evictions_option = click.option(
+    "--no-evictions", is_flag=True, help="Never reclaim, preempt, consolidate or break up a gang."
+)
+fair_over_time_option = click.option(
+    "--fair-over-time", is_flag=True, help="Give less surplus to the queues that have had more of late."
+)
+gpu_drivers_option = click.option(
+    "--gpu-driver",
+    "gpu_drivers",
+    metavar="NAME",
+    multiple=True,
+    default=GPU_DRIVERS,
+    help="A DRA driver whose devices are GPUs. Repeatable.",
+)
+
+
+def cluster_options(command: F) -> F:
+    found = "Default: KUBECONFIG, ~/.kube/config, or the pod's service account."
+    command = click.option("--context", metavar="NAME", help="The kubeconfig context to use.")(command)
+    return click.option("--kubeconfig", metavar="FILE", help=found)(command)
+
+
+@contextmanager
+def needing_extra(extra: str, command: str) -> Iterator[None]:
+    """Around the imports of libraries that a plain install leaves out."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise AliquotError(f"the {command} needs {error.name}: install Aliquot with its [{extra}] extra") from None
 
 
 def printable(text: str) -> str:
@@ -44,6 +69,10 @@ def printable(text: str) -> str:
 
 def note(text: str) -> None:
     print(printable(text), file=sys.stderr)
+
+
+def warn(text: str) -> None:
+    note(f"warning: {text}")
 
 
 def print_json(result: object) -> None:

@@ -2,13 +2,12 @@
 
 import shutil
 import sys
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from aliquot.cli.common import ContextOption, KubeconfigOption, note, print_json, printable
+from aliquot.cli.common import cluster_options, note, output_option, print_json, printable
 from aliquot.model.errors import InputError
 
 if TYPE_CHECKING:
@@ -17,49 +16,52 @@ if TYPE_CHECKING:
 _UNWRAPPED = 100_000
 
 
-class Format(StrEnum):
-    TABLE = "table"
-    JSON = "json"
-    MARKDOWN = "markdown"
-    HTML = "html"
-
-
+@click.command()
+@click.argument("pod", metavar="NAMESPACE/POD")
+@click.option("--container", "-c", metavar="NAME", help="Default: the one that died.")
+@click.option("--evidence", metavar="DIR", type=Path, help="Read only this folder, and contact nothing.")
+@click.option("--save", metavar="DIR", type=Path, help="Keep what was read, for --evidence.")
+@output_option("markdown", "html")
+@click.option("--since", metavar="TIME", help="The window's start, for a pod that is gone: a time, or 2h.")
+@click.option("--until", metavar="TIME", help="Its end. Default: now.")
+@click.option("--prometheus", metavar="URL", help="Where the history is.")
+@click.option("--prometheus-token-file", metavar="FILE", type=Path, help="A bearer token.")
+@click.option("--prometheus-ca", metavar="FILE", type=Path, help="The CA to trust, as PEM.")
+@click.option("--prometheus-header", metavar="'NAME: VALUE'", multiple=True, help="A header to send. Repeatable.")
+@click.option(
+    "--cluster-selector",
+    metavar="LABEL=VALUE",
+    multiple=True,
+    help="This cluster's series, in a store that has several. Repeatable.",
+)
+@click.option("--aks", metavar="SUBSCRIPTION/GROUP/CLUSTER", help="Read the pool's GPU profile with az.")
+@click.option("--timeout", metavar="SECONDS", type=float, default=30, help="For each read.")
+@cluster_options
 def diagnose(
-    pod: Annotated[str, typer.Argument(metavar="NAMESPACE/POD")],
-    container: Annotated[
-        str | None, typer.Option("--container", "-c", metavar="NAME", help="Default: the one that died.")
-    ] = None,
-    evidence: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Read only this folder, and contact nothing.")
-    ] = None,
-    save: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep what was read, for --evidence.")] = None,
-    output: Annotated[Format, typer.Option("--output", "-o", help="How to print the report.")] = Format.TABLE,
-    since: Annotated[
-        str | None, typer.Option(metavar="TIME", help="The window's start, for a pod that is gone: a time, or 2h.")
-    ] = None,
-    until: Annotated[str | None, typer.Option(metavar="TIME", help="Its end. Default: now.")] = None,
-    prometheus: Annotated[str | None, typer.Option(metavar="URL", help="Where the history is.")] = None,
-    prometheus_token_file: Annotated[Path | None, typer.Option(metavar="FILE", help="A bearer token.")] = None,
-    prometheus_ca: Annotated[Path | None, typer.Option(metavar="FILE", help="The CA to trust, as PEM.")] = None,
-    prometheus_header: Annotated[
-        list[str] | None, typer.Option(metavar="'NAME: VALUE'", help="A header to send. Repeatable.")
-    ] = None,
-    cluster_selector: Annotated[
-        list[str] | None,
-        typer.Option(metavar="LABEL=VALUE", help="This cluster's series, in a store that has several. Repeatable."),
-    ] = None,
-    aks: Annotated[
-        str | None, typer.Option(metavar="SUBSCRIPTION/GROUP/CLUSTER", help="Read the pool's GPU profile with az.")
-    ] = None,
-    timeout: Annotated[float, typer.Option(metavar="SECONDS", min=0.1, max=3600, help="For each read.")] = 30,
-    kubeconfig: KubeconfigOption = None,
-    context: ContextOption = None,
+    pod: str,
+    container: str | None,
+    evidence: Path | None,
+    save: Path | None,
+    output: str,
+    since: str | None,
+    until: str | None,
+    prometheus: str | None,
+    prometheus_token_file: Path | None,
+    prometheus_ca: Path | None,
+    prometheus_header: tuple[str, ...],
+    cluster_selector: tuple[str, ...],
+    aks: str | None,
+    timeout: float,
+    kubeconfig: str | None,
+    context: str | None,
 ) -> None:
     """Say why a container ran out of memory. It only reads."""
     from aliquot.diagnose import entry, options
     from aliquot.diagnose.collection_plan import Reach
 
-    question = options.question(pod, container, since, until, cluster_selector or [], context)
+    if not 0.1 <= timeout <= 3600:
+        raise InputError(f"--timeout must be from 0.1 to 3600, not {timeout:g}")
+    question = options.question(pod, container, since, until, list(cluster_selector), context)
     flags = {"--kubeconfig": kubeconfig, "--context": context}
     url = options.plain_url(prometheus) if prometheus else None
     reach = Reach(tuple(f"{flag}={value}" for flag, value in flags.items() if value), url)
@@ -72,24 +74,24 @@ def diagnose(
     from aliquot.diagnose.collect import Sources
     from aliquot.kube.credentials import Target
 
-    server = options.prometheus(prometheus, prometheus_token_file, prometheus_ca, prometheus_header or [])
+    server = options.prometheus(prometheus, prometheus_token_file, prometheus_ca, list(prometheus_header))
     sources = Sources(Target(kubeconfig, context), server, options.aks(aks) if aks else None, timeout)
     _print(entry.from_cluster(sources, question, reach, save), output)
     if save:
         note(f"note: what was read is in {save}; the log is as the container wrote it, so read it before you share it")
 
 
-def _print(report: "Report", output: Format) -> None:
+def _print(report: "Report", output: str) -> None:
     from aliquot.diagnose import formats
     from aliquot.diagnose.report import NO_READS
 
-    if output is Format.JSON:
+    if output == "json":
         print_json(report.as_json())
         if not report.reads:
             note(f"note: {NO_READS}")
-    elif output is Format.HTML:
+    elif output == "html":
         print("\n".join(formats.as_html(report, printable)).encode("ascii", "xmlcharrefreplace").decode())
-    elif output is Format.MARKDOWN:
+    elif output == "markdown":
         print("\n".join(formats.as_markdown(report, printable)))
     else:
         width = shutil.get_terminal_size().columns if sys.stdout.isatty() else _UNWRAPPED

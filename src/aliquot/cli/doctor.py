@@ -1,23 +1,18 @@
 """aliquot doctor"""
 
-from typing import Annotated
+import click
 
-import typer
-
-from aliquot.cli.common import ContextOption, Format, KubeconfigOption, OutputOption, print_json, printable
+from aliquot.cli.common import cluster_options, output_option, print_json, printable
 from aliquot.cli.serving import namespace_name
 from aliquot.model.errors import AliquotError
 
 
-def doctor(
-    namespace: Annotated[
-        str, typer.Option("--namespace", "-n", metavar="NAME", help="Where to try a GPU pod, by a dry run.")
-    ] = "default",
-    output: OutputOption = Format.TABLE,
-    kubeconfig: KubeconfigOption = None,
-    context: ContextOption = None,
-) -> None:
-    """Check an installation: versions, scheduler, webhook, permissions, runtime, CDI and rival plugins."""
+@click.command()
+@click.option("--namespace", "-n", metavar="NAME", default="default", help="Where to try a GPU pod, by a dry run.")
+@output_option()
+@cluster_options
+def doctor(namespace: str, output: str, kubeconfig: str | None, context: str | None) -> None:
+    """Check an installation. That is its versions, scheduler, webhook, permissions, runtime, CDI and rival plugins."""
     import asyncio
 
     from aliquot.doctor.checkup import check_up
@@ -25,7 +20,7 @@ def doctor(
     from aliquot.kube.credentials import Target
 
     results = asyncio.run(check_up(Target(kubeconfig, context), namespace_name("--namespace", namespace)))
-    if output is Format.JSON:
+    if output == "json":
         print_json({"checks": [{"check": name, **finding._asdict()} for name, finding in results]})
     else:
         for name, (status, message) in results:

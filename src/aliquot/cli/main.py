@@ -3,66 +3,59 @@
 import atexit
 import gc
 import io
+import os
 import sys
-from typing import Annotated
+from typing import Any
 
-import typer
+import click
 
-from aliquot.cli import (
-    agent,
-    diagnose,
-    doctor,
-    plan,
-    remote_shim,
-    sandbox,
-    scheduler,
-    selftest,
-    simulate,
-    snapshot,
-    top,
-    webhook,
-    why,
-)
+from aliquot.cli.agent import agent
 from aliquot.cli.common import note
+from aliquot.cli.diagnose import diagnose
+from aliquot.cli.doctor import doctor
+from aliquot.cli.plan import plan
+from aliquot.cli.remote_shim import remote_shim
+from aliquot.cli.sandbox import sandbox
+from aliquot.cli.scheduler import scheduler
+from aliquot.cli.selftest import selftest
+from aliquot.cli.simulate import simulate
+from aliquot.cli.snapshot import snapshot
+from aliquot.cli.top import top
+from aliquot.cli.webhook import webhook
+from aliquot.cli.why import why
 from aliquot.model.errors import AliquotError
 
-app = typer.Typer(
-    help="GPU sharing for Kubernetes.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
+_INTERRUPTED = 130
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        """As given, not by name."""
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            ctx.exit(_INTERRUPTED)
+
+
+@click.group(
+    cls=_Commands,
+    commands=[
+        *(plan, why, top, diagnose, snapshot, simulate, sandbox, doctor, selftest),
+        *(scheduler, agent, webhook, remote_shim),
+    ],
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 120},
 )
-for command in (plan.plan, simulate.simulate, scheduler.scheduler, agent.agent, sandbox.sandbox, selftest.selftest):
-    app.command()(command)
-app.command()(webhook.webhook)
-app.command()(diagnose.diagnose)
-app.command()(snapshot.snapshot)
-app.command()(why.why)
-app.command()(top.top)
-app.command()(doctor.doctor)
-app.command(hidden=True)(remote_shim.remote_shim)
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
-
-        print(f"aliquot {version('aliquot')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
-    ] = False,
-) -> None:
-    pass
+@click.version_option(package_name="aliquot", message="aliquot %(version)s", help="Print the version.")
+def app() -> None:
+    """GPU sharing for Kubernetes."""
 
 
 def main() -> None:
+    # Importing NumPy would otherwise start a thread for each core, and those spin for longer than a small plan takes.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Modules and a cluster's records are many, and hardly ever garbage: look for cycles seldom, and not on the way out.
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)

@@ -1,41 +1,37 @@
 """aliquot plan"""
 
-from typing import Annotated
+import click
 
-import typer
-
-from aliquot.cli.common import (
-    ContextOption,
-    FairOverTimeOption,
-    Format,
-    GpuDriverOption,
-    KubeconfigOption,
-    NoEvictionsOption,
-    OutputOption,
-    note,
-    print_json,
-)
-from aliquot.cli.reading import AS_IF_INSTALLED, LiveOption, NowOption, PathsArgument, read_inputs
+from aliquot.cli import common
+from aliquot.cli.common import note, print_json
+from aliquot.cli.reading import AS_IF_INSTALLED, live_option, now_option, paths_argument, read_inputs
 from aliquot.model.errors import InputError
-from aliquot.model.policy import GPU_DRIVERS, Options, Policy
+from aliquot.model.policy import Options, Policy
 
 
+@click.command()
+@paths_argument
+@common.output_option()
+@live_option
+@click.option("--repack", is_flag=True, help="Place the running GPU pods afresh, and show what that would free.")
+@now_option
+@common.policy_option(None, "With --repack, the default is binpack.")
+@common.no_evictions_option
+@common.fair_over_time_option
+@common.gpu_drivers_option
+@common.cluster_options
 def plan(
-    paths: PathsArgument = None,
-    output: OutputOption = Format.TABLE,
-    policy: Annotated[
-        Policy | None, typer.Option(help="How to choose among the places where a pod fits. With --repack: binpack.")
-    ] = None,
-    live: LiveOption = False,
-    repack: Annotated[
-        bool, typer.Option("--repack", help="Place the running GPU pods afresh, and show what that would free.")
-    ] = False,
-    now: NowOption = None,
-    no_evictions: NoEvictionsOption = False,
-    fair_over_time: FairOverTimeOption = False,
-    gpu_driver: GpuDriverOption = None,
-    kubeconfig: KubeconfigOption = None,
-    context: ContextOption = None,
+    paths: tuple[str, ...],
+    output: str,
+    live: bool,
+    repack: bool,
+    now: str | None,
+    policy: Policy | None,
+    no_evictions: bool,
+    fair_over_time: bool,
+    gpu_drivers: tuple[str, ...],
+    kubeconfig: str | None,
+    context: str | None,
 ) -> None:
     """Show what the scheduler would do. Changes nothing."""
     from aliquot.cluster.plan import make_plan
@@ -45,9 +41,9 @@ def plan(
         raise InputError("give a file, a folder, - for standard input, or --live")
     inputs, clock = read_inputs(paths, now, kubeconfig, context, live=live)
     policy = policy or (Policy.BINPACK if repack else Policy.DEFAULT)
-    options = Options(policy, not no_evictions, gpu_drivers=tuple(gpu_driver or GPU_DRIVERS))
+    options = Options(policy, not no_evictions, gpu_drivers=gpu_drivers)
     result = (make_repack if repack else make_plan)(inputs, clock, options, fair_over_time=fair_over_time)
-    if output is Format.JSON:
+    if output == "json":
         print_json(result.as_json())
     else:
         from aliquot.cli.plan_table import print_plan, print_repack

@@ -1,28 +1,23 @@
 """How commands get their objects, from files or the cluster, and their clock."""
 
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from aliquot.cli.common import note
+from aliquot.cli.common import warn
 from aliquot.model.errors import InputError
 
 if TYPE_CHECKING:
     from aliquot.manifests.files.documents import Document
     from aliquot.manifests.offline.inputs import Inputs
 
-PathsArgument = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="PATH...", help="YAML or JSON files, folders of them, or - for standard input."),
-]
-LiveOption = Annotated[bool, typer.Option("--live", help="Add the current cluster's objects.")]
-NowOption = Annotated[str | None, typer.Option(metavar="TIME", help="The clock, such as 2026-06-01T12:00:00Z.")]
+paths_argument = click.argument(
+    "paths", metavar="[PATH]...", nargs=-1, help="YAML or JSON files, folders of them, or - for standard input."
+)
+live_option = click.option("--live", is_flag=True, help="Add the current cluster's objects.")
+now_option = click.option("--now", metavar="TIME", help="The clock, such as 2026-06-01T12:00:00Z.")
 AS_IF_INSTALLED = "as if Aliquot's webhook ran, and its agent on every GPU node that no DRA driver serves"
-
-
-def warn(text: str) -> None:
-    note(f"warning: {text}")
 
 
 def cluster_documents(kubeconfig: str | None, context: str | None) -> "list[Document]":
@@ -35,7 +30,7 @@ def cluster_documents(kubeconfig: str | None, context: str | None) -> "list[Docu
 
 
 def read_inputs(
-    paths: list[str] | None, now: str | None, kubeconfig: str | None, context: str | None, *, live: bool
+    paths: tuple[str, ...], now: str | None, kubeconfig: str | None, context: str | None, *, live: bool
 ) -> "tuple[Inputs, datetime]":
     """The objects and the clock. Unless it is set, a snapshot is read at the time when it was taken."""
     from aliquot.manifests.files.documents import read_documents
@@ -48,5 +43,5 @@ def read_inputs(
     inputs = Inputs(warn)
     if live:
         inputs.add(cluster_documents(kubeconfig, context))
-    inputs.add(read_documents(paths or [], warn))
+    inputs.add(read_documents(paths, warn))
     return inputs, clock or (None if live else inputs.taken_at) or datetime.now(UTC)

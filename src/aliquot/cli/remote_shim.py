@@ -3,14 +3,16 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from aliquot.model.errors import InputError
 
 
-def remote_shim(folder: Path, limits: Annotated[list[str], typer.Argument(metavar="CONTAINER=MIB...")]) -> None:
+@click.command("remote-shim", hidden=True)
+@click.argument("folder", type=Path)
+@click.argument("limits", metavar="CONTAINER=MIB...", nargs=-1, required=True)
+def remote_shim(folder: Path, limits: tuple[str, ...]) -> None:
     """Put the shim, and each container's limit, in FOLDER."""
     from aliquot.agent.remote_shim import install
     from aliquot.manifests.lupine_client import DEVICES_VARIABLE

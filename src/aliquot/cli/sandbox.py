@@ -3,12 +3,11 @@
 import json
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from aliquot.cli.common import note
-from aliquot.model.errors import AliquotError
+from aliquot.cli.common import needing_extra, note
 
 if TYPE_CHECKING:
     from aliquot.sandbox.run import Ready
@@ -36,16 +35,15 @@ What is granted is at {scheduler}
 Ctrl-C stops the sandbox."""
 
 
-def sandbox(
-    folder: Annotated[
-        Path | None, typer.Option("--dir", metavar="DIR", help="Keep the state here. Default: a temporary folder.")
-    ] = None,
-) -> None:
-    """Run a local control plane, the scheduler, the webhook, and the agent on stand-in GPU nodes, until interrupted."""
-    try:
+@click.command()
+@click.option("--dir", "folder", metavar="DIR", type=Path, help="Keep the state here. Default: a temporary folder.")
+def sandbox(folder: Path | None) -> None:
+    """Run a local cluster with stand-in GPUs, until interrupted.
+
+    It has a real control plane, the scheduler, the webhook, and the agent on each node.
+    """
+    with needing_extra("sandbox", "sandbox"):
         from aliquot.sandbox.run import run_sandbox
-    except ModuleNotFoundError as error:
-        raise AliquotError(f"the sandbox needs {error.name}: install Aliquot with its [sandbox] extra") from None
     note("Starting the sandbox")
     run_sandbox(folder, _announce)
 

@@ -1,57 +1,74 @@
 """aliquot scheduler"""
 
-from typing import Annotated
+import click
 
-import typer
-
-from aliquot.cli.common import (
-    ContextOption,
-    FairOverTimeOption,
-    GpuDriverOption,
-    KubeconfigOption,
-    NoEvictionsOption,
-    PolicyOption,
-)
-from aliquot.cli.serving import LogLevel, NoHamiMetricsOption, address, namespace_name
+from aliquot.cli import common
+from aliquot.cli.serving import address, listen_option, log_level_option, namespace_name, no_hami_metrics_option
 from aliquot.model.errors import InputError
-from aliquot.model.policy import GPU_DRIVERS, Options, Policy
+from aliquot.model.policy import Options, Policy
 
 
+@click.command()
+@click.option(
+    "--scheduler-name", metavar="NAME", multiple=True, help="Also schedule pods with this schedulerName. Repeatable."
+)
+@common.policy_option()
+@common.no_evictions_option
+@common.fair_over_time_option
+@click.option(
+    "--usage-half-life",
+    metavar="DURATION",
+    default="72h",
+    help="With --fair-over-time: how fast past use is forgotten.",
+)
+@common.gpu_drivers_option
+@click.option(
+    "--exempt-namespace",
+    metavar="NAME",
+    multiple=True,
+    help="Give cards to GPU pods that others bind there. Repeatable. Default: the GPU Operator's.",
+)
+@listen_option("health and metrics", 9395)
+@click.option(
+    "--dashboard-address",
+    metavar="HOST:PORT",
+    help="For the dashboard, which has no login; or off. Default: 127.0.0.1:9396.",
+)
+@click.option("--lease-namespace", metavar="NAME", default="kube-system", help="Where the Lease is kept.")
+@click.option(
+    "--lease-seconds",
+    metavar="N",
+    type=click.IntRange(2, 600),
+    default=10,
+    help="How long a silent leader keeps the Lease.",
+)
+@click.option(
+    "--wait-seconds",
+    metavar="N",
+    type=click.IntRange(1),
+    default=600,
+    help="How long a pod's volumes or devices may take.",
+)
+@no_hami_metrics_option
+@log_level_option
+@common.cluster_options
 def scheduler(
-    scheduler_name: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Also schedule pods with this schedulerName. Repeatable.")
-    ] = None,
-    policy: PolicyOption = Policy.DEFAULT,
-    no_evictions: NoEvictionsOption = False,
-    fair_over_time: FairOverTimeOption = False,
-    usage_half_life: Annotated[
-        str, typer.Option(metavar="DURATION", help="With --fair-over-time: how fast past use is forgotten.")
-    ] = "72h",
-    gpu_driver: GpuDriverOption = None,
-    exempt_namespace: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME",
-            help="Give cards to GPU pods that others bind there. Repeatable. Default: the GPU Operator's.",
-        ),
-    ] = None,
-    listen: Annotated[
-        str | None,
-        typer.Option(metavar="HOST:PORT", help="For health and metrics. Default: 9395, on loopback unless in a pod."),
-    ] = None,
-    dashboard_address: Annotated[
-        str | None,
-        typer.Option(
-            metavar="HOST:PORT", help="For the dashboard, which has no login; or off. Default: 127.0.0.1:9396."
-        ),
-    ] = None,
-    lease_namespace: Annotated[str, typer.Option(metavar="NAME", help="Where the Lease is kept.")] = "kube-system",
-    lease_seconds: Annotated[int, typer.Option(min=2, max=600, help="How long a silent leader keeps the Lease.")] = 10,
-    wait_seconds: Annotated[int, typer.Option(min=1, help="How long a pod's volumes or devices may take.")] = 600,
-    no_hami_metrics: NoHamiMetricsOption = False,
-    log_level: LogLevel = LogLevel.INFO,
-    kubeconfig: KubeconfigOption = None,
-    context: ContextOption = None,
+    scheduler_name: tuple[str, ...],
+    policy: Policy,
+    no_evictions: bool,
+    fair_over_time: bool,
+    usage_half_life: str,
+    gpu_drivers: tuple[str, ...],
+    exempt_namespace: tuple[str, ...],
+    listen: str | None,
+    dashboard_address: str | None,
+    lease_namespace: str,
+    lease_seconds: int,
+    wait_seconds: int,
+    no_hami_metrics: bool,
+    log_level: str,
+    kubeconfig: str | None,
+    context: str | None,
 ) -> None:
     """Schedule the pods whose schedulerName is aliquot."""
     import asyncio
@@ -64,13 +81,13 @@ def scheduler(
     from aliquot.scheduler.settings import Settings
 
     exempt = (namespace_name("--exempt-namespace", name) for name in exempt_namespace or EXEMPT_NAMESPACES if name)
-    names = frozenset({SCHEDULER_NAME, *(scheduler_name or ())})
+    names = frozenset({SCHEDULER_NAME, *scheduler_name})
     try:
         if (half_life := duration("--usage-half-life", usage_half_life)) <= 0:
             raise Malformed("--usage-half-life must be above 0")
     except Malformed as error:
         raise InputError(str(error)) from None
-    options = Options(policy, evictions=not no_evictions, watching=True, gpu_drivers=tuple(gpu_driver or GPU_DRIVERS))
+    options = Options(policy, evictions=not no_evictions, watching=True, gpu_drivers=gpu_drivers)
     log_as_json(log_level)
     settings = Settings(
         Target(kubeconfig, context),

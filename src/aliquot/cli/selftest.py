@@ -1,42 +1,38 @@
 """aliquot selftest"""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from aliquot.cli.common import Format, OutputOption, note, print_json, printable
+from aliquot.cli.common import needing_extra, note, output_option, print_json, printable
 from aliquot.model.errors import AliquotError, InputError
 
 if TYPE_CHECKING:
     from aliquot.agent.nvml import Device
 
 
-def selftest(
-    card: Annotated[
-        str | None, typer.Option(metavar="INDEX|UUID", help="The card to use. It should be idle. Default: the first.")
-    ] = None,
-    seconds: Annotated[float, typer.Option(help="How long each load has to settle, and is then measured for.")] = 8,
-    output: OutputOption = Format.TABLE,
-) -> None:
+@click.command()
+@click.option("--card", metavar="INDEX|UUID", help="The card to use. It should be idle. Default: the first.")
+@click.option("--seconds", type=float, default=8, help="How long each load has to settle, and is then measured for.")
+@output_option()
+def selftest(card: str | None, seconds: float, output: str) -> None:
     """Check the limits and the usage figures on a real GPU."""
     if not 1 <= seconds <= 3600:
         raise InputError(f"--seconds must be from 1 to 3600, not {seconds:g}")
-    try:
+    with needing_extra("agent", "selftest"):
         from aliquot.agent.nvml import Nvml
         from aliquot.selftest.checks import run_checks
-    except ModuleNotFoundError as error:
-        raise AliquotError(f"the selftest needs {error.name}: install Aliquot with its [agent] extra") from None
     results = []
     with Nvml() as nvml:
         device, driver = _chosen(nvml.devices(), card), nvml.driver_version()
         note(f"Checking {device.model} {device.uuid}, driver {driver}")
         for result in run_checks(nvml, device, seconds):
             results.append(result)
-            if output is Format.TABLE:
+            if output == "table":
                 print(
                     printable(f"{'ok' if result.passed else 'FAILED':6}  {result.check}: {result.figures}"), flush=True
                 )
-    if output is Format.JSON:
+    if output == "json":
         checks = [result._asdict() for result in results]
         print_json({"uuid": device.uuid, "model": device.model, "driver": driver, "checks": checks})
     if failed := sum(not result.passed for result in results):

@@ -1,21 +1,22 @@
 """Options that the long-running commands share."""
 
 import re
-from enum import StrEnum
-from typing import Annotated
+from collections.abc import Callable
 
-import typer
+import click
 
+from aliquot.cli.common import F
 from aliquot.model.errors import InputError
 
+log_level_option = click.option(
+    "--log-level", type=click.Choice(["info", "warning", "error"]), default="info", help="The least that is logged."
+)
+no_hami_metrics_option = click.option("--no-hami-metrics", is_flag=True, help="Leave out HAMi's series.")
 
-class LogLevel(StrEnum):
-    INFO = "info"
-    WARNING = "warning"
-    ERROR = "error"
 
-
-NoHamiMetricsOption = Annotated[bool, typer.Option("--no-hami-metrics", help="Leave out HAMi's series.")]
+def listen_option(purpose: str, port: int) -> Callable[[F], F]:
+    text = f"For {purpose}. Default: {port}, on loopback unless in a pod."
+    return click.option("--listen", metavar="HOST:PORT", help=text)
 
 
 def namespace_name(flag: str, text: str) -> str:

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import TypeVar
 
-import typer
+import click
 
-from aliquot.cli.common import Format, NoEvictionsOption, OutputOption, PolicyOption, print_json
+from aliquot.cli import common
+from aliquot.cli.common import print_json
 from aliquot.model.errors import InputError
 from aliquot.model.policy import Options, Policy
 
@@ -15,27 +16,35 @@ _MOST_DEMAND = 100
 _Arrival = TypeVar("_Arrival")
 
 
+@click.command()
+@click.option("--nodes", metavar="CSV", required=True, help="Columns: sn, cpu_milli, memory_mib, gpu, model.")
+@click.option(
+    "--pods",
+    metavar="CSV",
+    required=True,
+    help="Columns: name, cpu_milli, memory_mib, num_gpu, gpu_milli; maybe gpu_spec.",
+)
+@click.option("--shuffle", metavar="SEED", type=int, help="Shuffle the pods first.")
+@click.option(
+    "--demand", metavar="RATIO", type=float, help="Add copies of pods, or stop early, to ask for this much of all GPU."
+)
+@click.option("--leave", is_flag=True, help="Pods come and go by creation_time and deletion_time, and wait for room.")
+@common.no_evictions_option
+@common.policy_option()
+@click.option("--plot", metavar="FILE", type=Path, help="Draw allocation against demand or time, as PNG, SVG or PDF.")
+@click.option("--placements", metavar="FILE", type=Path, help="Write each pod's place, as CSV.")
+@common.output_option()
 def simulate(
-    nodes: Annotated[str, typer.Option(metavar="CSV", help="Columns: sn, cpu_milli, memory_mib, gpu, model.")],
-    pods: Annotated[
-        str,
-        typer.Option(metavar="CSV", help="Columns: name, cpu_milli, memory_mib, num_gpu, gpu_milli; maybe gpu_spec."),
-    ],
-    shuffle: Annotated[int | None, typer.Option(metavar="SEED", help="Shuffle the pods first.")] = None,
-    demand: Annotated[
-        float | None,
-        typer.Option(metavar="RATIO", help="Add copies of pods, or stop early, to ask for this much of all GPU."),
-    ] = None,
-    leave: Annotated[
-        bool, typer.Option("--leave", help="Pods come and go by creation_time and deletion_time, and wait for room.")
-    ] = False,
-    no_evictions: NoEvictionsOption = False,
-    policy: PolicyOption = Policy.DEFAULT,
-    plot: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Draw allocation against demand or time, as PNG, SVG or PDF.")
-    ] = None,
-    placements: Annotated[Path | None, typer.Option(metavar="FILE", help="Write each pod's place, as CSV.")] = None,
-    output: OutputOption = Format.TABLE,
+    nodes: str,
+    pods: str,
+    shuffle: int | None,
+    demand: float | None,
+    leave: bool,
+    no_evictions: bool,
+    policy: Policy,
+    plot: Path | None,
+    placements: Path | None,
+    output: str,
 ) -> None:
     """Replay a trace and report how full the cluster got."""
     from aliquot.simulate import report, trace
@@ -59,7 +68,7 @@ def simulate(
     if plot:
         report.draw(outcome, policy, plot)
     summary = report.summary(outcome, fleet, policy)
-    if output is Format.JSON:
+    if output == "json":
         print_json(summary)
     else:
         print(report.as_text(summary))

@@ -4,21 +4,19 @@ import sys
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from aliquot.cli.common import ContextOption, KubeconfigOption, note
+from aliquot.cli.common import cluster_options, note
 from aliquot.cli.reading import cluster_documents
 from aliquot.model.errors import InputError
 
 
-def snapshot(
-    file: Annotated[str, typer.Argument(metavar="[FILE]", help="Where to write it. Default: standard output.")] = "-",
-    kubeconfig: KubeconfigOption = None,
-    context: ContextOption = None,
-) -> None:
-    """Save the cluster's objects for plan, without secrets, environment values or commands."""
+@click.command()
+@click.argument("file", default="-", help="Where to write it. Default: standard output.")
+@cluster_options
+def snapshot(file: str, kubeconfig: str | None, context: str | None) -> None:
+    """Save the cluster's objects for plan. Secrets, environment values and commands are left out."""
     from aliquot.cluster.units import plural
     from aliquot.manifests.offline.snapshot import write_snapshot
 

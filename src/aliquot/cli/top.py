@@ -1,32 +1,27 @@
 """aliquot top"""
 
-from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
-from aliquot.cli.common import (
-    ContextOption,
-    FairOverTimeOption,
-    Format,
-    GpuDriverOption,
-    KubeconfigOption,
-    OutputOption,
-    print_json,
-)
-from aliquot.cli.reading import read_inputs, warn
-from aliquot.model.policy import GPU_DRIVERS, Options
+import click
+
+from aliquot.cli import common
+from aliquot.cli.common import print_json, warn
+from aliquot.cli.reading import read_inputs
+from aliquot.model.policy import Options
 
 if TYPE_CHECKING:
     from aliquot.cluster.overview import NodeView, QueueView
 
 
+@click.command()
+@common.output_option()
+@common.fair_over_time_option
+@common.gpu_drivers_option
+@common.cluster_options
 def top(
-    output: OutputOption = Format.TABLE,
-    fair_over_time: FairOverTimeOption = False,
-    gpu_driver: GpuDriverOption = None,
-    kubeconfig: KubeconfigOption = None,
-    context: ContextOption = None,
+    output: str, fair_over_time: bool, gpu_drivers: tuple[str, ...], kubeconfig: str | None, context: str | None
 ) -> None:
-    """Cards, containers and queues: what is promised beside what is used."""
+    """Cards, containers and queues: promised beside used."""
     import asyncio
 
     from aliquot.cluster.loading import load
@@ -36,9 +31,9 @@ def top(
     from aliquot.kube.api import connect
     from aliquot.kube.credentials import Target
 
-    inputs, _ = read_inputs(None, None, kubeconfig, context, live=True)
-    engine = Engine(Options(gpu_drivers=tuple(gpu_driver or GPU_DRIVERS)))
-    load(engine, inputs, datetime.now(UTC), fair_over_time=fair_over_time, as_it_is=True)
+    inputs, now = read_inputs((), None, kubeconfig, context, live=True)
+    engine = Engine(Options(gpu_drivers=gpu_drivers))
+    load(engine, inputs, now, fair_over_time=fair_over_time, as_it_is=True)
 
     async def measure() -> Readings:
         async with connect(Target(kubeconfig, context)) as api:
@@ -47,7 +42,7 @@ def top(
     readings = asyncio.run(measure())
     nodes = list(view_nodes(engine, readings))
     queues = view_queues(engine, nodes)
-    if output is Format.JSON:
+    if output == "json":
         print_json(_as_json(nodes, queues))
     else:
         from aliquot.cli.top_table import print_top

@@ -1,38 +1,37 @@
 """aliquot why"""
 
-from typing import Annotated
+import click
 
-import typer
-
-from aliquot.cli.common import (
-    ContextOption,
-    FairOverTimeOption,
-    Format,
-    GpuDriverOption,
-    KubeconfigOption,
-    NoEvictionsOption,
-    OutputOption,
-    PolicyOption,
-    note,
-    print_json,
-)
-from aliquot.cli.reading import AS_IF_INSTALLED, LiveOption, NowOption, PathsArgument, read_inputs
+from aliquot.cli import common
+from aliquot.cli.common import note, print_json
+from aliquot.cli.reading import AS_IF_INSTALLED, live_option, now_option, paths_argument, read_inputs
 from aliquot.model.errors import InputError
-from aliquot.model.policy import GPU_DRIVERS, Options, Policy
+from aliquot.model.policy import Options, Policy
 
 
+@click.command()
+@click.argument("pod", metavar="NAMESPACE/POD", help="A name alone is in the default namespace.")
+@paths_argument
+@common.output_option()
+@live_option
+@now_option
+@common.policy_option()
+@common.no_evictions_option
+@common.fair_over_time_option
+@common.gpu_drivers_option
+@common.cluster_options
 def why(
-    pod: Annotated[str, typer.Argument(metavar="NAMESPACE/POD", help="A name alone is in the default namespace.")],
-    paths: PathsArgument = None,
-    output: OutputOption = Format.TABLE,
-    policy: PolicyOption = Policy.DEFAULT,
-    live: LiveOption = False,
-    now: NowOption = None,
-    no_evictions: NoEvictionsOption = False,
-    fair_over_time: FairOverTimeOption = False,
-    gpu_driver: GpuDriverOption = None,
-    kubeconfig: KubeconfigOption = None,
-    context: ContextOption = None,
+    pod: str,
+    paths: tuple[str, ...],
+    output: str,
+    live: bool,
+    now: str | None,
+    policy: Policy,
+    no_evictions: bool,
+    fair_over_time: bool,
+    gpu_drivers: tuple[str, ...],
+    kubeconfig: str | None,
+    context: str | None,
 ) -> None:
     """Say why a pod waits and what would let it run. With no path, it reads the cluster."""
     import msgspec
@@ -47,9 +46,9 @@ def why(
     ref = kinds.Ref(kinds.POD, namespace or DEFAULT_NAMESPACE, name)
     inputs, clock = read_inputs(paths, now, kubeconfig, context, live=live or not paths)
     as_it_is = not paths and keep_only_ours(inputs, ref)
-    options = Options(policy, not no_evictions, gpu_drivers=tuple(gpu_driver or GPU_DRIVERS))
+    options = Options(policy, not no_evictions, gpu_drivers=gpu_drivers)
     answer = explain(inputs, ref, clock, options, fair_over_time=fair_over_time, as_it_is=as_it_is)
-    if output is Format.JSON:
+    if output == "json":
         print_json(msgspec.to_builtins(answer))
     else:
         from aliquot.cli.why_table import print_answer
