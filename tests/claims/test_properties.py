@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from aliquot.cluster.state import ClusterState
 from aliquot.engine.engine import Engine
 from aliquot.manifests import kinds
+from aliquot.manifests.hints import Hints
 from aliquot.manifests.kinds import Ref
 from aliquot.manifests.lenient import convert
-from aliquot.manifests.membership import Hints
 from aliquot.manifests.nodes import read_node
 from aliquot.manifests.pods import read_pod
 from aliquot.model.policy import Options

@@ -1,6 +1,6 @@
 """Puts into words how other pods, or its volumes, keep a pod from every node that is left."""
 
-from aliquot.cluster.units import plural, quantity
+from aliquot.cluster.units import bare, plural, quantity
 from aliquot.model.nodes import MEMORY
 from aliquot.model.pods import Pod
 from aliquot.model.refusals import Reason, Refusal
@@ -33,6 +33,6 @@ def describe_company_shortfall(pod: Pod, refusal: Refusal) -> str | None:
                 return f"{fits} its volume claims cannot each have a volume of their own there"
             wanted = f"{quantity(MEMORY, wish.size)} of the class {wish.storage_class}"
             if wish.selected_node:
-                return f"{fits} the volume of its claim {key.partition('/')[2]} is being made on {wish.selected_node}"
-            return f"{fits} no volume is free or can be made there for its claim {key.partition('/')[2]}: {wanted}"
+                return f"{fits} the volume of its claim {bare(key)} is being made on {wish.selected_node}"
+            return f"{fits} no volume is free or can be made there for its claim {bare(key)}: {wanted}"
     return None

@@ -1,6 +1,6 @@
 """Puts into words what no node has for a pod's claims."""
 
-from aliquot.cluster.units import plural
+from aliquot.cluster.units import bare, plural
 from aliquot.manifests.dra.results import quantity_text
 from aliquot.model.claims import Alternative
 from aliquot.model.pods import Pod
@@ -13,7 +13,7 @@ def describe_device_shortfall(pod: Pod, refusal: Refusal) -> str:
         return _together(pod, refusal)
     claim, index, rank = refusal.request
     request = pod.shape.claims[claim].requests[index]
-    text = f"its claim {_name(pod.claims[claim])} needs {_wanted(request[rank])} for {request[rank].name}"
+    text = f"its claim {bare(pod.claims[claim])} needs {_wanted(request[rank])} for {request[rank].name}"
     if len(request) > 1:
         text += f", the nearest of {len(request)} alternatives"
     best = f"the best node, {refusal.node}, has {refusal.available}"
@@ -29,10 +29,6 @@ def describe_device_shortfall(pod: Pod, refusal: Refusal) -> str:
     return f"{text}; {best}, of which {refusal.cards_found} free"
 
 
-def _name(key: str) -> str:
-    return key.partition("/")[2]
-
-
 def _wanted(alternative: Alternative) -> str:
     wish = alternative.devices
     text = "all devices" if alternative.count is None else plural(alternative.count, "device")
@@ -42,7 +38,7 @@ def _wanted(alternative: Alternative) -> str:
 
 
 def _together(pod: Pod, refusal: Refusal) -> str:
-    names = ", ".join(map(_name, pod.resource_claims))
+    names = ", ".join(map(bare, pod.resource_claims))
     text = f"each request of its {'claims' if len(pod.resource_claims) > 1 else 'claim'} {names} can be met alone"
     text += f" on {refusal.node}" if refusal.node else ""
     if refusal.reason is Reason.SEARCH_LIMIT:

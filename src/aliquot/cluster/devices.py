@@ -73,7 +73,7 @@ class Devices:
 
     def remove_object(self, ref: Ref) -> None:
         if ref.kind is kinds.CLAIM:
-            self._set_claim(f"{ref.namespace}/{ref.name}", None)
+            self._set_claim(ref.key, None)
         elif ref.kind is kinds.SLICE:
             self._remove_slice(ref.name)
         elif ref.kind is kinds.DEVICE_CLASS and ref.name in self.classes:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from aliquot.cluster.units import quantity
+from aliquot.cluster.units import bare, quantity
 from aliquot.engine.engine import Engine
 from aliquot.engine.inquiry import Verdict
 from aliquot.manifests import lupine
@@ -23,59 +23,68 @@ _OF_ROOM = (*_OF_CARDS, *_OF_RESOURCES, *_OF_COMPANY)
 _NODES_TRIED_ALONE = 16
 
 
+def held_by(engine: Engine, pod: Pod) -> str:
+    account = engine.ledger.account(pod.node or "")
+    parts = [
+        f"{load.memory_mib} MiB{f' and {load.cores}%' * bool(load.cores)} of card {account.cards[at].index}"
+        + f" (MIG {account.cards[at].profile})" * bool(account.cards[at].profile)
+        for at, load in sorted(account.loads.get(pod.uid, {}).items())
+    ]
+    for key in pod.resource_claims:
+        if allocation := engine.stock.allocation(key):
+            devices = ", ".join(result.device.name for result in allocation.results)
+            parts.append(f"{devices} by the claim {bare(key)}")
+    return ", ".join(parts + [f"the server {server.name}" for server in [pod.server] if server])
+
+
+def in_its_place(engine: Engine, pod: Pod) -> list[tuple[Pod, str]]:
+    """The leaving pods that still hold the room that is kept for it."""
+    return [(other, held_by(engine, other)) for other in engine.blockers(pod.uid)]
+
+
+def roomy_nodes(engine: Engine, verdicts: Sequence[Verdict]) -> list[str]:
+    """Those that no rule refuses."""
+    refused = {name for verdict in verdicts for name in verdict.nodes}
+    return [a.node.name for a in engine.ledger.accounts() if a.node and a.node.name not in refused]
+
+
 class Holders:
     def __init__(self, engine: Engine, pod: Pod, refusal: Refusal, verdicts: Sequence[Verdict]) -> None:
         self._engine = engine
         self._pod = pod
         self._refusal = refusal.cause or refusal
         self._verdicts = verdicts
+        self._roomy = roomy_nodes(engine, verdicts)
 
     def named(self) -> list[tuple[Pod, str]]:
         """With what each holds. Those under the limit that stops it, or on its servers, or on the closest nodes."""
         if self._refusal.reason in _OF_LIMITS:
             return sorted(self._under_the_limit(), key=lambda pair: -self._cost(pair[0]))
         if self._refusal.reason is Reason.WAITING_FOR_ROOM:
-            return [(pod, self.held_by(pod)) for pod in self._engine.blockers(self._pod.uid)]
+            return in_its_place(self._engine, self._pod)
         if self._refusal.reason in (Reason.SERVER_BUSY, Reason.SERVER_SIZE):
-            return [(pod, self.held_by(pod)) for pod in self._on_servers()]
+            return [(pod, held_by(self._engine, pod)) for pod in self._on_servers()]
         if not self._refusal.reason.is_about_capacity:
             return []
         closest = [each for verdict in self._verdicts for each in verdict.closest if each.eviction_could_help]
         if not self._pod.job.root.is_loose:  # the nodes with room for one of its pods have too little for the rest
-            closest += [Refusal(self._refusal.reason, self._refusal.subject, node=name) for name in self._roomy()[:5]]
+            closest += [Refusal(self._refusal.reason, self._refusal.subject, node=name) for name in self._roomy[:5]]
         found = {pod.uid: (pod, text) for each in closest for pod, text in self._in_the_way(each)}
         if self._refusal.reason is Reason.DEVICE_BUSY:
-            found |= {pod.uid: (pod, self.held_by(pod)) for pod in self._engine.stock.attached_pods()}
+            found |= {pod.uid: (pod, held_by(self._engine, pod)) for pod in self._engine.stock.attached_pods()}
         return list(found.values())
 
     def pools(self) -> Iterator[list[Pod]]:
         """Sets of pods whose end might let it run: the likeliest nodes one by one, and then all together."""
         crowded = [verdict for verdict in self._verdicts if verdict.reason in _OF_ROOM]
         closest = [each.node or "" for verdict in crowded for each in verdict.closest]
-        nodes = list(dict.fromkeys([*closest, *(name for v in crowded for name in v.nodes), *self._roomy()]))
+        nodes = list(dict.fromkeys([*closest, *(name for v in crowded for name in v.nodes), *self._roomy]))
         named = [pod for pod, _ in self.named()] if self._refusal.reason in (*_OF_LIMITS, *_OF_COMPANY) else []
         elsewhere = self._endable([*named, *self._on_servers(), *self._engine.stock.attached_pods()])
         yield elsewhere
         by_node = [self._endable(list(self._engine.ledger.account(name).pods.values())) for name in nodes]
         yield from by_node[:_NODES_TRIED_ALONE]
         yield list({pod.uid: pod for pool in (elsewhere, *by_node) for pod in pool}.values())
-
-    def held_by(self, pod: Pod) -> str:
-        account = self._engine.ledger.account(pod.node or "")
-        parts = [
-            f"{load.memory_mib} MiB{f' and {load.cores}%' * bool(load.cores)} of card {account.cards[at].index}"
-            + f" (MIG {account.cards[at].profile})" * bool(account.cards[at].profile)
-            for at, load in sorted(account.loads.get(pod.uid, {}).items())
-        ]
-        for key in pod.resource_claims:
-            if allocation := self._engine.stock.allocation(key):
-                devices = ", ".join(result.device.name for result in allocation.results)
-                parts.append(f"{devices} by the claim {key.partition('/')[2]}")
-        return ", ".join(parts + [f"the server {server.name}" for server in [pod.server] if server])
-
-    def _roomy(self) -> list[str]:
-        refused = {name for verdict in self._verdicts for name in verdict.nodes}
-        return [a.node.name for a in self._engine.ledger.accounts() if a.node and a.node.name not in refused]
 
     def _in_the_way(self, refusal: Refusal) -> Iterator[tuple[Pod, str]]:
         pods = self._others(list(self._engine.ledger.account(refusal.node or "").pods.values()))
@@ -86,7 +95,7 @@ class Holders:
                     unit = {CPU: " CPU", PODS: " pod"}.get(resource, f" of {resource}")
                     yield pod, quantity(resource, amount) + unit
         elif refusal.reason in _OF_CARDS:
-            yield from ((pod, text) for pod in reversed(pods) if (text := self.held_by(pod)))
+            yield from ((pod, text) for pod in reversed(pods) if (text := held_by(self._engine, pod)))
         elif node := self._engine.ledger.node(refusal.node or ""):
             everyone = self._others(list(self._engine.pods.values()))
             yield from ((pod, text) for pod in everyone if (text := self._clash(pod, node)))
@@ -112,7 +121,7 @@ class Holders:
         for cap in (cap for cap in caps if (cap.reason, cap.scope, cap.refusal(0, now=True).subject) == said):
             for pod in self._others(list(self._engine.pods.values())):
                 if cap in quotas.caps(pod.job.queue, pod.namespace) and cap.of(quotas.charges[pod.uid]):
-                    yield pod, self.held_by(pod) or "no card"
+                    yield pod, held_by(self._engine, pod) or "no card"
 
     def _on_servers(self) -> list[Pod]:
         if (wish := self._pod.shape.server) is None:

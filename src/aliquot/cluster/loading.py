@@ -6,8 +6,8 @@ from aliquot.cluster.state import ClusterState
 from aliquot.cluster.units import plural
 from aliquot.engine.engine import Engine
 from aliquot.manifests import kinds, native, objects
+from aliquot.manifests.hints import Hints
 from aliquot.manifests.kinds import Ref
-from aliquot.manifests.membership import Hints
 from aliquot.manifests.nodes import read_node
 from aliquot.manifests.offline.inputs import Inputs
 from aliquot.manifests.offline.made_claims import complete_claims
@@ -25,9 +25,18 @@ _SYSTEM_PRIORITIES = {"system-cluster-critical": 2_000_000_000, "system-node-cri
 
 
 def load(
-    engine: Engine, inputs: Inputs, now: datetime, *, fair_over_time: bool, as_it_is: bool = False
+    engine: Engine,
+    inputs: Inputs,
+    now: datetime,
+    *,
+    fair_over_time: bool,
+    as_it_is: bool = False,
+    known: dict[str, Pod] | None = None,
 ) -> ClusterState:
-    """With `as_it_is` nothing is supposed: the engine sees what the live scheduler would."""
+    """With `as_it_is` nothing is supposed: the engine sees what the live scheduler would.
+
+    Reading pods is most of the work. Those in `known`, by key, are taken from there, and it gains the others.
+    """
     state = ClusterState(engine, as_if_installed=not as_it_is)
     if not as_it_is:
         expand_workloads(inputs)
@@ -37,7 +46,7 @@ def load(
     _load_nodes(state, inputs)
     _load_context(state, inputs, [kind for kind in kinds.CONTEXT if kind is not kinds.BUDGET], [])
     list(state.catch_up())
-    pods = _load_pods(state, inputs, now)
+    pods = _load_pods(state, inputs, now, {} if known is None else known)
     _guess_allocations(engine, inputs, pods)
     _load_context(state, inputs, [kinds.BUDGET], pods)
     list(state.catch_up())
@@ -87,7 +96,7 @@ def _guess_allocations(engine: Engine, inputs: Inputs, pods: list[Pod]) -> None:
             inputs.warn(f"not counted: the claim {key} of the running pod {pod.key}, whose devices are not known")
 
 
-def _load_pods(state: ClusterState, inputs: Inputs, now: datetime) -> list[Pod]:
+def _load_pods(state: ClusterState, inputs: Inputs, now: datetime, known: dict[str, Pod]) -> list[Pod]:
     classes = [found.object for _, found in inputs.of(kinds.PRIORITY_CLASS)]
     priorities = {c.metadata.name: c for c in classes if isinstance(c, objects.PriorityClass)}
     default_class = min((c for c in priorities.values() if c.global_default), key=lambda c: c.value, default=None)
@@ -97,8 +106,12 @@ def _load_pods(state: ClusterState, inputs: Inputs, now: datetime) -> list[Pod]:
         assert isinstance(source_pod, objects.Pod)
         if source_pod.status.phase == "Failed":
             continue
+        if ref.key in known:
+            pods.append(known[ref.key])
+            state.offer(pods[-1])
+            continue
         meta, spec = source_pod.metadata, source_pod.spec
-        meta.uid = f"{ref.namespace}/{ref.name}"  # a UID may be missing, or copied along with the rest of a manifest
+        meta.uid = ref.key  # a UID may be missing, or copied along with the rest of a manifest
         meta.creation_timestamp = meta.creation_timestamp or now
         if spec.priority is None:
             named = priorities.get(spec.priority_class_name) if spec.priority_class_name else default_class
@@ -108,8 +121,9 @@ def _load_pods(state: ClusterState, inputs: Inputs, now: datetime) -> list[Pod]:
         problems = [problem] if problem else []
         pod = read_pod(source_pod, problems, as_if_installed=state.as_if_installed)
         ours = not spec.node_name or spec.scheduler_name in _OUR_NAMES or bool(pod.askers or pod.claims)
-        pods.append(state.assign(pod, Hints.of(source_pod, ours=ours))[0])
-        state.offer(pods[-1])
+        known[ref.key] = pod = state.assign(pod, Hints.of(source_pod, ours=ours))[0]
+        pods.append(pod)
+        state.offer(pod)
         if pod.node:
             strays += inputs.get(Ref(kinds.NODE, "", pod.node)) is None
             for text in problems:

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from aliquot.cluster.trials import ref_of
-from aliquot.cluster.units import cards, quantity
+from aliquot.cluster.units import bare, cards, quantity
 from aliquot.engine.charges import CORES, FIRM, MIB
 from aliquot.engine.engine import Engine
 from aliquot.engine.inquiry import Verdict
 from aliquot.manifests import hami_asks, kinds, objects
 from aliquot.manifests.kinds import Ref
-from aliquot.manifests.offline import edits
+from aliquot.manifests.offline import edits, pod_edits
 from aliquot.manifests.offline.edits import Dial, Edit
 from aliquot.manifests.offline.inputs import Inputs
 from aliquot.model.nodes import CPU, MEMORY
@@ -29,11 +29,11 @@ def proposals(
     source = inputs.found[kinds.POD][ref_of(pod)].object
     assert isinstance(source, objects.Pod)
     in_service = sorted(engine.ledger.kinds, reverse=True)
-    yield from edits.pod_dials(source, refs, in_service[0].memory_mib if in_service else 0)
-    yield from edits.pod_switches(source, refs, list(dict.fromkeys(k.profile for k in in_service if k.profile)))
+    yield from pod_edits.pod_dials(source, refs, in_service[0].memory_mib if in_service else 0)
+    yield from pod_edits.pod_switches(source, refs, list(dict.fromkeys(k.profile for k in in_service if k.profile)))
     yield from edits.gang_dials(inputs, source)
     for at in range(len(pod.resource_claims)):
-        claims = [Ref(kinds.CLAIM, pod.namespace, mate.claims[at].partition("/")[2]) for mate in (pod, *mates)]
+        claims = [Ref(kinds.CLAIM, pod.namespace, bare(mate.claims[at])) for mate in (pod, *mates)]
         if claims := list(filter(inputs.get, dict.fromkeys(claims))):
             yield from edits.claim_changes(inputs, claims)
     unused = sorted(
@@ -43,9 +43,9 @@ def proposals(
         if inputs.get(ref := Ref(kinds.CLAIM, *key.split("/", 1))):
             yield edits.release(ref)
     if refusal.reason is Reason.NO_SLOT:
-        yield edits.add_slots(refs, pod.askers)
+        yield pod_edits.add_slots(refs, pod.askers)
     if not pod.job.preemptible:
-        yield edits.make_preemptible(list(map(ref_of, _unbound(inputs, engine, pod))))
+        yield pod_edits.make_preemptible(list(map(ref_of, _unbound(inputs, engine, pod))))
     yield from _about_nodes(engine, pod, refs, verdicts)
     yield from _about_limits(inputs, engine, pod, refusal)
 
@@ -60,7 +60,7 @@ def priorities(inputs: Inputs, engine: Engine, pod: Pod) -> Iterator[Edit]:
     }
     refs = list(map(ref_of, _unbound(inputs, engine, pod)))
     for rival in sorted({min(rivals), max(rivals)}) if rivals else ():
-        yield edits.raise_priority(inputs, refs, rival + 1)
+        yield pod_edits.raise_priority(inputs, refs, rival + 1)
 
 
 def _unbound(inputs: Inputs, engine: Engine, pod: Pod) -> list[Pod]:
@@ -80,7 +80,7 @@ def _about_nodes(engine: Engine, pod: Pod, refs: Sequence[Ref], verdicts: Sequen
     in_service = (node for node in nodes if node.ready and not node.cordoned)
     taints = (tuple(taint for taint in node.taints if not pod.shape.nodes.tolerates(taint)) for node in in_service)
     for each in list(dict.fromkeys(filter(None, taints)))[:_MOST_OF_A_SORT]:
-        yield edits.tolerate(refs, each)
+        yield pod_edits.tolerate(refs, each)
 
 
 def _about_limits(inputs: Inputs, engine: Engine, pod: Pod, refusal: Refusal) -> Iterator[Edit]:

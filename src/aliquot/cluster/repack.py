@@ -12,7 +12,7 @@ from msgspec import structs
 from aliquot.cluster.loading import load
 from aliquot.cluster.plan import Plan, finish_plan
 from aliquot.engine.engine import Engine
-from aliquot.manifests import kai_fractions, kinds, native
+from aliquot.manifests import kai_fractions, kinds, native, owners
 from aliquot.manifests.kinds import Ref
 from aliquot.manifests.offline.inputs import Inputs
 from aliquot.manifests.offline.unbinding import unbind
@@ -97,8 +97,7 @@ def _moves(engine: Engine, inputs: Inputs, pod: Pod) -> bool:
         return False
     found = inputs.get(Ref(kinds.POD, pod.namespace, pod.name))
     assert found is not None
-    owner = found.object.metadata.controller
-    if (owner and owner.kind in ("DaemonSet", "Node")) or kai_fractions.is_reservation(found.object.metadata):
+    if owners.is_pinned(found.object.metadata.controller) or kai_fractions.is_reservation(found.object.metadata):
         return False
     return bool(pod.askers or pod.remote_askers or _cards_of(engine, [pod]))
 

@@ -1,15 +1,19 @@
 """Takes in objects of every kind and keeps the engine in step with them."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import TypeVar
 
 from aliquot.cluster.devices import Devices
 from aliquot.cluster.volumes import Volumes
 from aliquot.engine.engine import Engine
-from aliquot.manifests import kinds, lupine, objects, queues, team_objects
+from aliquot.manifests import budgets, kinds, lupine, objects, queues, team_objects
 from aliquot.manifests.catalog import Catalog
+from aliquot.manifests.dra.pod_claims import with_claims
+from aliquot.manifests.hints import Hints
 from aliquot.manifests.kinds import Kind, Ref
-from aliquot.manifests.membership import Hints, assign
+from aliquot.manifests.membership import with_job
+from aliquot.manifests.pod_volumes import with_volumes
 from aliquot.manifests.values import Malformed
 from aliquot.model.pods import Pod, State
 from aliquot.model.queues import Amounts, Budget, NamespaceQuota, Queue
@@ -38,10 +42,10 @@ class ClusterState:
         """Any kind but Node and Pod. Raises Malformed for a quota, budget, rule or volume that cannot be read."""
         ref = Ref(kind, source.metadata.namespace, source.metadata.name)
         if isinstance(source, team_objects.ResourceQuota):
-            self._keep(self._quotas, ref, queues.read_namespace_quota(source))
+            self._keep(self._quotas, ref, budgets.read_namespace_quota(source))
         elif isinstance(source, team_objects.DisruptionBudget):
             try:
-                self._keep(self._budgets, ref, queues.read_budget(source, pods))
+                self._keep(self._budgets, ref, budgets.read_budget(source, pods))
             except Malformed:
                 self._keep(self._budgets, ref, Budget(ref.namespace, (), 0))  # it may cover any pod there
                 raise
@@ -74,13 +78,19 @@ class ClusterState:
             self.stored_usage.pop(ref.name, None)
 
     def assign(self, pod: Pod, hints: Hints) -> tuple[Pod, Kind | None]:
-        """The pod with its job, and the kind of an object that it names but that has not been seen."""
+        """The pod with its claims, volumes and job, and the kind of an object that it names but that is not seen."""
         if pod.remote_askers and pod.node and not pod.server and (endpoint := hints.annotations.get(lupine.ENDPOINT)):
             pod = lupine.holding(
                 pod, [each.name for each in self.devices.servers.values() if each.endpoint == endpoint]
             )
         self._pods[pod.uid] = pod, hints
-        return assign(pod, hints, self._catalog)
+        self._catalog.forget(pod.uid)
+        find = partial(self._catalog.look, pod.uid, pod.namespace)
+        if hints.claims is not None:
+            pod = with_claims(pod, hints.claims, find)
+        if hints.mounts is not None:
+            pod = with_volumes(pod, hints.mounts, find)
+        return with_job(pod, hints, find)
 
     def offer(self, pod: Pod) -> None:
         """A pod that has succeeded matters only to a gang."""
@@ -105,7 +115,7 @@ class ClusterState:
         if kinds.RESOURCE_QUOTA in unsent:
             self.engine.set_namespace_quotas(self._quotas.values())
         if kinds.BUDGET in unsent:
-            self.engine.set_budgets({f"{ref.namespace}/{ref.name}": budget for ref, budget in self._budgets.items()})
+            self.engine.set_budgets({ref.key: budget for ref, budget in self._budgets.items()})
         for uid in self._catalog.take_stale():
             yield self.assign(*self._pods[uid])
 

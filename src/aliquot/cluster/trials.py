@@ -1,17 +1,17 @@
 """Tries changes for one waiting pod: quickly, in the engine's what-if; or in full, by planning the changed objects."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from msgspec import structs
 
 from aliquot.cluster.state import ClusterState
-from aliquot.engine.engine import Engine
 from aliquot.manifests import kinds, objects
+from aliquot.manifests.hints import Hints
 from aliquot.manifests.kinds import Ref
-from aliquot.manifests.membership import Hints
 from aliquot.manifests.nodes import read_node
 from aliquot.manifests.offline.edits import Edit
 from aliquot.manifests.offline.inputs import Found, Inputs
@@ -37,10 +37,17 @@ def ref_of(pod: Pod) -> Ref:
 
 class Trials:
     def __init__(
-        self, inputs: Inputs, state: ClusterState, uid: str, now: datetime, load: Callable[[Inputs], Engine]
+        self,
+        inputs: Inputs,
+        known: dict[str, Pod],
+        state: ClusterState,
+        uid: str,
+        now: datetime,
+        load: Callable[[Inputs, dict[str, Pod]], ClusterState],
     ) -> None:
-        """`state` has been loaded from `inputs`, and has decided."""
+        """`state` has been loaded from `inputs`, whose pods were read as `known`, and has decided."""
         self._inputs = inputs
+        self._known = known
         self._state = state
         self._uid = uid
         self._now = now
@@ -52,25 +59,25 @@ class Trials:
         self._steps -= _STEPS_PER_TRY + len(ended) + _STEPS_PER_EDITED_OBJECT * sum(len(edit.refs) for edit in edits)
         if self._steps < 0:
             return False
-        edited = self._edited(edits)
+        leaving = [structs.replace(pod, state=State.LEAVING) for pod in ended]
         try:
-            changed = self._feed(edited.items()) + [structs.replace(pod, state=State.LEAVING) for pod in ended]
-            return self._state.engine.inquiry.would_fit(self._uid, changed)
+            with self._fed(self._edited(edits)) as changed:
+                return self._state.engine.inquiry.would_fit(self._uid, changed + leaving)
         except Malformed:
             return False
-        finally:
-            self._feed((ref, self._inputs.found[ref.kind][ref]) for ref in edited)
 
-    def plan(self, edits: Sequence[Edit], ended: Iterable[Pod]) -> Outcome:
+    def plan(self, edits: Sequence[Edit], ended: Sequence[Pod]) -> Outcome:
         """What the scheduler would do with the pod, with every other waiting pod in the running too."""
-        inputs = self._inputs.copy()
-        for ref, found in self._edited(edits).items():
+        inputs, edited = self._inputs.copy(), self._edited(edits)
+        for ref, found in edited.items():
             inputs.found[ref.kind][ref] = found
         pods = inputs.found[kinds.POD]
         for ref in map(ref_of, ended):
             meta = structs.replace(pods[ref].object.metadata, deletion_timestamp=self._now + _GRACE)
             pods[ref] = pods[ref]._replace(object=structs.replace(pods[ref].object, metadata=meta))
-        engine = self._load(inputs)
+        with self._fed(edited) as changed:
+            stale = {pod.key for pod in (*changed, *ended)}
+        engine = self._load(inputs, {key: pod for key, pod in self._known.items() if key not in stale}).engine
         clearances = engine.decide(seconds(self._now)).clearances
         pod = engine.pods[self._uid]
         evicted = (each.pod.key for c in clearances if c.job == pod.job_key for each in c.evictions)
@@ -85,6 +92,13 @@ class Trials:
                     edited[ref] = found._replace(object=copy.deepcopy(found.object))
                 edit.apply(edited[ref].object)
         return edited
+
+    @contextmanager
+    def _fed(self, edited: dict[Ref, Found]) -> Iterator[list[Pod]]:
+        try:
+            yield self._feed(edited.items())
+        finally:
+            self._feed((ref, self._inputs.found[ref.kind][ref]) for ref in edited)
 
     def _feed(self, objects_by_ref: Iterable[tuple[Ref, Found]]) -> list[Pod]:
         """Gives the engine all but the pods, and returns those that may have changed."""

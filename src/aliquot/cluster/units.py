@@ -1,4 +1,4 @@
-"""Amounts, as people write them."""
+"""Amounts and names, as people write them."""
 
 from aliquot.model.cards import MILLION
 from aliquot.model.nodes import CPU, MEMORY
@@ -6,6 +6,11 @@ from aliquot.model.nodes import CPU, MEMORY
 
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def bare(key: str) -> str:
+    """Without its namespace."""
+    return key.partition("/")[2]
 
 
 def cards(millionths: int) -> str:

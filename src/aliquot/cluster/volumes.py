@@ -23,9 +23,9 @@ class Volumes:
     def set_object(self, ref: Ref, source: objects.Object | None, problem: str | None = None) -> None:
         """None for one that is gone. Raises Malformed for a volume that cannot be read."""
         if ref.kind is kinds.VOLUME_CLAIM:
-            self.claims.pop(key := f"{ref.namespace}/{ref.name}", None)
+            self.claims.pop(ref.key, None)
             if isinstance(source, objects.PersistentVolumeClaim):
-                self.claims[key] = source
+                self.claims[ref.key] = source
         elif ref.kind is kinds.VOLUME:
             self._set_volume(ref.name, source if isinstance(source, wire.PersistentVolume) else None, problem)
         elif ref.kind is kinds.CSI_NODE:

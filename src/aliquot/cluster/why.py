@@ -1,13 +1,14 @@
-"""Why one pod waits, and what would let it run. The records are the JSON that `why` prints."""
+"""Why one pod waits, and what would let it run."""
 
 import difflib
 import re
 from collections.abc import Iterator
 from datetime import datetime
 
-from msgspec import Struct, structs
+from msgspec import structs
 
-from aliquot.cluster.holders import Holders
+from aliquot.cluster.answer import Answer, Change, Holder, NodeFigures, NodeGroup, Standing, Step
+from aliquot.cluster.holders import Holders, held_by, in_its_place, roomy_nodes
 from aliquot.cluster.loading import load
 from aliquot.cluster.plan import gpu_figures
 from aliquot.cluster.proposals import priorities, proposals
@@ -16,7 +17,7 @@ from aliquot.cluster.server_shortfalls import describe_server
 from aliquot.cluster.shortfalls import describe_shortfall
 from aliquot.cluster.state import ClusterState
 from aliquot.cluster.trials import Outcome, Trials, ref_of
-from aliquot.cluster.units import plural
+from aliquot.cluster.units import bare, plural
 from aliquot.cluster.wording import describe, describe_given
 from aliquot.engine.engine import Engine
 from aliquot.engine.inquiry import Verdict
@@ -26,73 +27,13 @@ from aliquot.manifests.offline.inputs import Inputs
 from aliquot.model.errors import InputError
 from aliquot.model.pods import Placement, Pod, State
 from aliquot.model.policy import Options
-from aliquot.model.refusals import Reason, Refusal
+from aliquot.model.refusals import Reason
 from aliquot.model.times import seconds
 
-MOST_NAMED = 20
+_MOST_NAMED = 20
 _CLOSEST_NODES = 5
-_BEST = re.compile(r"the (?:best|largest) node, ([^ ]+),")  # which it need not be, where each node has its line
+_BEST = re.compile(r"the (?:best|largest) node, ([^ ]+),")  # a shortfall says so, but here each node has its own line
 _MEASURED = (Reason.GPU_MEMORY, Reason.GPU_CORES, Reason.CPU, Reason.MEMORY, Reason.POD_COUNT, Reason.RESOURCE)
-
-
-class Standing(Struct):
-    name: str | None
-    priority: int
-    position: int | None  # among the jobs that wait, from 1; None for a pod that cannot be tried
-    waiting: int
-    ahead: list[str]
-    gpu: dict[str, float | None] | None
-
-
-class NodeFigures(Struct):
-    node: str
-    message: str
-    wanted: int | None = None
-    available: int | None = None
-
-
-class NodeGroup(Struct):
-    reason: str | None  # None for the nodes that have room for this pod on its own
-    nodes: list[str]
-    closest: list[NodeFigures]
-
-
-class Holder(Struct):
-    pod: str
-    node: str | None
-    holds: str
-    queue: str | None
-    priority: int
-    preemptible: bool
-    state: str
-
-
-class Step(Struct):
-    action: str
-    message: str
-    objects: list[str]
-
-
-class Change(Struct):
-    message: str
-    steps: list[Step]
-    node: str
-    evicts: list[str]
-
-
-class Answer(Struct):
-    pod: str
-    state: str
-    message: str
-    scheduler: str
-    node: str | None = None
-    reason: str | None = None
-    condition: str | None = None  # what its scheduler last wrote on it
-    queue: Standing | None = None
-    nodes: list[NodeGroup] = []
-    holders: list[Holder] = []
-    holders_total: int = 0
-    changes: list[Change] = []
 
 
 def keep_only_ours(inputs: Inputs, ref: Ref) -> bool:
@@ -111,22 +52,25 @@ def keep_only_ours(inputs: Inputs, ref: Ref) -> bool:
 def explain(
     inputs: Inputs, ref: Ref, now: datetime, options: Options, *, fair_over_time: bool = False, as_it_is: bool = False
 ) -> Answer:
-    def loaded(objects: Inputs) -> ClusterState:
-        return load(Engine(options), objects, now, fair_over_time=fair_over_time, as_it_is=as_it_is)
+    def loaded(objects: Inputs, known: dict[str, Pod]) -> ClusterState:
+        return load(Engine(options), objects, now, fair_over_time=fair_over_time, as_it_is=as_it_is, known=known)
 
+    # The agent's mark names the pod by its UID, which loading replaces.
     found = inputs.get(ref)
     refused = found and native.read_refused(found.object.metadata.annotations, found.object.metadata.uid)
-    state = loaded(inputs)
-    engine, source, uid = state.engine, _source(inputs, ref), f"{ref.namespace}/{ref.name}"
-    said = (c.message for c in source.status.conditions if c.type == "PodScheduled" and c.status == "False")
-    answer = Answer(uid, "waiting", "", source.spec.scheduler_name or "default-scheduler")
-    if source.status.phase in ("Succeeded", "Failed"):
+    known: dict[str, Pod] = {}
+    state = loaded(inputs, known)
+    engine, source, uid = state.engine, _source(inputs, ref), ref.key
+    answer = Answer(uid, "waiting", "", source.spec.scheduler_name or native.DEFAULT_SCHEDULER)
+    if source.has_ended:
         return structs.replace(answer, state="finished", message=f"has {source.status.phase.lower()}")
     if node := source.spec.node_name:
-        holds = Holders(engine, engine.pods[uid], Refusal(Reason.NO_NODES), ()).held_by(engine.pods[uid])
+        holds = held_by(engine, engine.pods[uid])
         text = f"is bound to {node}" + f", where it has {holds}" * bool(holds)
         text += f"; the node will not start it: {refused.reason}: {refused.message}" if refused else ""
         return structs.replace(answer, state="bound", message=text, node=node)
+
+    said = (c.message for c in source.status.conditions if c.type == "PodScheduled" and c.status == "False")
     answer.condition = next(said, None) or None
     clearances = engine.decide(seconds(now)).clearances
     pod = engine.pods[uid]
@@ -142,7 +86,7 @@ def explain(
     holders = Holders(engine, pod, why.refusal, verdicts)
     _name_holders(answer, inputs, holders.named())
     remedies = find_remedies(
-        Trials(inputs, state, uid, now, lambda changed: loaded(changed).engine),
+        Trials(inputs, known, state, uid, now, loaded),
         list(proposals(inputs, engine, pod, why.refusal, verdicts)),
         list(priorities(inputs, engine, pod)) if why.refusal.reason.is_about_capacity else [],
         holders.pools() if pod.blocked is None else [],
@@ -161,7 +105,7 @@ def _rivals(engine: Engine, pod: Pod) -> list[Pod]:
 def _source(inputs: Inputs, ref: Ref) -> objects.Pod:
     if (found := inputs.get(ref)) and isinstance(found.object, objects.Pod):
         return found.object
-    key, others = f"{ref.namespace}/{ref.name}", {f"{o.namespace}/{o.name}": o.name for o, _ in inputs.of(kinds.POD)}
+    key, others = ref.key, {other.key: other.name for other, _ in inputs.of(kinds.POD)}
     like = [other for other, name in others.items() if name.startswith(ref.name)][:3]
     like = like or difflib.get_close_matches(key, others, cutoff=0.85)
     raise InputError(f"there is no pod {key}, or it has failed" + f"; did you mean {' or '.join(like)}?" * bool(like))
@@ -171,9 +115,8 @@ def _with_a_place(answer: Answer, inputs: Inputs, engine: Engine, pod: Pod, evic
     answer.node = pod.node
     answer.state, answer.message = "fits", "; ".join([f"fits on {pod.node}", *describe_given(Placement.of(pod))])
     if pod.state is State.NOMINATED:
-        holders = Holders(engine, pod, Refusal(Reason.WAITING_FOR_ROOM), ())
-        named = {other.uid: (other, text) for other, text in holders.named()}
-        named |= {other.uid: (engine.pods[other.uid], holders.held_by(other)) for other in evicted}
+        named = {other.uid: (other, text) for other, text in in_its_place(engine, pod)}
+        named |= {other.uid: (engine.pods[other.uid], held_by(engine, other)) for other in evicted}
         _name_holders(answer, inputs, list(named.values()))
         answer.state, answer.reason = "waiting", Reason.WAITING_FOR_ROOM.value
         answer.message = describe(pod, next(engine.refusals([pod.uid])).refusal)
@@ -185,17 +128,16 @@ def _with_a_place(answer: Answer, inputs: Inputs, engine: Engine, pod: Pod, evic
 def _standing(engine: Engine, pod: Pod) -> Standing:
     line = engine.inquiry.line(pod.uid)
     at = next((at for at, first in enumerate(line) if first.job_key == pod.job_key), None)
-    ahead = [first.key if first.job.root.is_loose else first.job.name for first in line[: min(at or 0, MOST_NAMED)]]
+    ahead = [first.key if first.job.root.is_loose else first.job.name for first in line[: min(at or 0, _MOST_NAMED)]]
     figures = next((gpu_figures(each) for each in engine.queue_figures() if each.queue.name == pod.job.queue), None)
     return Standing(pod.job.queue, pod.priority, None if at is None else at + 1, len(line), ahead, figures)
 
 
 def _node_groups(engine: Engine, pod: Pod, verdicts: list[Verdict]) -> Iterator[NodeGroup]:
-    refused = {name for verdict in verdicts for name in verdict.nodes}
-    if roomy := [a.node.name for a in engine.ledger.accounts() if a.node and a.node.name not in refused]:
+    if roomy := roomy_nodes(engine, verdicts):
         yield NodeGroup(None, roomy, [])
     local = engine.inquiry.on_its_node(pod.uid)
-    allocated = ", ".join(key.partition("/")[2] for key in pod.resource_claims if key not in local.claims)
+    allocated = ", ".join(bare(key) for key in pod.resource_claims if key not in local.claims)
     for reason, nodes, closest in verdicts:
         figures = []
         for refusal in closest:
@@ -221,7 +163,7 @@ def _server_groups(engine: Engine, pod: Pod) -> list[NodeGroup]:
 
 def _name_holders(answer: Answer, inputs: Inputs, named: list[tuple[Pod, str]]) -> None:
     answer.holders_total = len(named)
-    for pod, holds in named[:MOST_NAMED]:
+    for pod, holds in named[:_MOST_NAMED]:
         is_bound = bool(_source(inputs, ref_of(pod)).spec.node_name)
         state = "leaving" if pod.state is State.LEAVING else "running" if is_bound else "placed-first"
         answer.holders.append(Holder(pod.key, pod.node, holds, pod.job.queue, pod.priority, pod.job.preemptible, state))

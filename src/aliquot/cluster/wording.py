@@ -5,7 +5,7 @@ from itertools import groupby
 
 from aliquot.cluster.server_shortfalls import describe_server_shortfall
 from aliquot.cluster.shortfalls import describe_shortfall
-from aliquot.cluster.units import cards, plural, quantity
+from aliquot.cluster.units import bare, cards, plural, quantity
 from aliquot.model.decisions import Action, Eviction
 from aliquot.model.nodes import CPU, MEMORY
 from aliquot.model.pods import Grants, Placement, Pod
@@ -43,7 +43,7 @@ def describe_given(placement: Placement) -> Iterator[str]:
     yield from describe_grants(placement.grants)
     for key, allocation in placement.claims.items():
         devices = ", ".join(result.device.name for result in allocation.results)
-        yield f"claim {key.partition('/')[2]} gets {devices or 'no device'}"
+        yield f"claim {bare(key)} gets {devices or 'no device'}"
     if server := placement.pod.server:
         yield f"gets the server {server.name}, with {plural(len(server.cards), 'card')}, at {server.endpoint}"
 
@@ -51,9 +51,9 @@ def describe_given(placement: Placement) -> Iterator[str]:
 def describe_grants(grants: Grants) -> Iterator[str]:
     for container, given in grants.items():
         for (memory_mib, cores, profile), alike in groupby(given, lambda g: (g.memory_mib, g.cores, g.profile)):
-            cards = [grant.uuid or ("a card" if grant.index is None else f"card {grant.index}") for grant in alike]
+            names = [grant.uuid or ("a card" if grant.index is None else f"card {grant.index}") for grant in alike]
             amount = (f"{memory_mib} MiB" if memory_mib else "all memory") + (f" and {cores}%" if cores else "")
-            yield f"{container} gets {amount} of {', '.join(cards)}" + f" (MIG {profile})" * bool(profile)
+            yield f"{container} gets {amount} of {', '.join(names)}" + f" (MIG {profile})" * bool(profile)
 
 
 def describe_eviction(eviction: Eviction) -> str:
@@ -81,7 +81,7 @@ def _about_pod(pod: Pod, refusal: Refusal) -> str | None:
         case Reason.INVALID | Reason.NO_SLOT | Reason.GROUP_INVALID | Reason.CLAIM_NOT_READY | Reason.VOLUME_NOT_READY:
             return refusal.subject
         case Reason.DEVICE_SELECTOR if refusal.request:
-            return f"its claim {pod.claims[refusal.request[0]].partition('/')[2]} cannot be tried: {refusal.subject}"
+            return f"its claim {bare(pod.claims[refusal.request[0]])} cannot be tried: {refusal.subject}"
         case Reason.GATED:
             return f"held by {plural(refusal.wanted, 'scheduling gate')}: {refusal.subject}"
         case Reason.TERMINATING:

@@ -3,7 +3,7 @@
 import copy
 from typing import NamedTuple
 
-from aliquot.manifests import hami_records, kai_fractions, lupine, native, objects
+from aliquot.manifests import kai_fractions, native, objects, records
 from aliquot.manifests.lenient import convert
 from aliquot.manifests.lupine_client import Json, put, with_remote_client
 from aliquot.manifests.pods import read_pod, slotless_containers
@@ -14,8 +14,6 @@ from aliquot.model.pods import Pod
 OPT_OUT_LABELS = ("aliquot.io/webhook", "hami.io/webhook")
 OPT_OUT = "ignore"
 
-# A manifest that was saved from a running pod brings these along.
-_RECORDS = (native.GRANTS, native.NOMINATION, native.REFUSED, *hami_records.POD_RECORDS, *lupine.POD_RECORDS)
 # Most CUDA images set it to `all`, which NVIDIA's runtime honours whatever the pod asked for.
 _NO_CARDS = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}
 
@@ -65,7 +63,7 @@ def _with_cards_hidden(document: Json, pod: Pod) -> Json:
 
 
 def _strip_records(meta: Json) -> None:
-    for field, is_record in (("annotations", _RECORDS.__contains__), ("labels", kai_fractions.is_group_label)):
+    for field, is_record in (("annotations", records.ALL.__contains__), ("labels", kai_fractions.is_group_label)):
         if meta.get(field):
             meta[field] = {key: value for key, value in meta[field].items() if not is_record(key)}
 

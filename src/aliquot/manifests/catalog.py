@@ -24,7 +24,7 @@ class Catalog:
     def remove(self, ref: Ref) -> None:
         self._store(ref, None)
 
-    def look(self, uid: str, kind: Kind, namespace: str, name: str) -> Any:
+    def look(self, uid: str, namespace: str, kind: Kind, name: str) -> Any:
         """What `_digest` keeps of the object, which for most kinds is a `Source`. None if there is no such object."""
         ref = Ref(kind, namespace if kind.namespaced else "", name)
         self._readers.setdefault(ref, set()).add(uid)

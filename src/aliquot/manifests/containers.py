@@ -24,7 +24,7 @@ def read_containers(spec: objects.PodSpec, problems: list[str]) -> list[Containe
     spans = [Span(at, transient=init.restart_policy != "Always") for at, init in enumerate(spec.init_containers)]
     spans += [APP] * len(spec.containers)
     containers = []
-    for span, container in zip(spans, spec.init_containers + spec.containers, strict=True):
+    for span, container in zip(spans, spec.all_containers, strict=True):
         place = f"container {container.name}"
         limits = read_amounts(container.resources.limits, place, problems)
         requests = limits | read_amounts(container.resources.requests, place, problems)

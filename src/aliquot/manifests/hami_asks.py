@@ -17,17 +17,19 @@ from aliquot.model.policy import CardKey, FullnessWeights, Policy, Preference
 MEMORY = "nvidia.com/gpumem"
 PERCENTAGE = "nvidia.com/gpumem-percentage"
 CORES = "nvidia.com/gpucores"
+PRIORITY = "nvidia.com/priority"
 REMOTE_GPU = "nvidia.com/remote-gpu"
 REMOTE_MEMORY = "nvidia.com/remote-gpu-memory"
 # No node advertises these, and the kubelet does not count them.
-UNCOUNTED = frozenset({MEMORY, PERCENTAGE, CORES, "nvidia.com/priority", REMOTE_GPU, REMOTE_MEMORY})
+UNCOUNTED = frozenset({MEMORY, PERCENTAGE, CORES, PRIORITY, REMOTE_GPU, REMOTE_MEMORY})
 
 MODES = {"hami-core": Mode.SLICED, "mps": Mode.MPS, "mig": Mode.MIG}
+FILTERS = tuple(f"nvidia.com/{key}" for key in ("use-gputype", "nouse-gputype", "use-gpuuuid", "nouse-gpuuuid"))
 MODE = "nvidia.com/vgpu-mode"
-_NUMA_BIND = "nvidia.com/numa-bind"
-_NODE_POLICY = "hami.io/node-scheduler-policy"
-_CARD_POLICY = "hami.io/gpu-scheduler-policy"
-_WEIGHTS = "hami.io/device-scoring-weights"
+NUMA_BIND = "nvidia.com/numa-bind"
+NODE_POLICY = "hami.io/node-scheduler-policy"
+CARD_POLICY = "hami.io/gpu-scheduler-policy"
+WEIGHTS = "hami.io/device-scoring-weights"
 _MUTEX = "mutex"
 _MOST_WEIGHT = 1_000_000
 
@@ -63,28 +65,25 @@ def with_wishes(shape: Shape, annotations: Mapping[str, str]) -> Shape:
     def listed(key: str) -> tuple[str, ...]:
         return comma_list(annotations.get(key, ""))
 
-    node_policy = annotations.get(_NODE_POLICY, "").strip()
-    node = _choice(_NODE_POLICY, node_policy, [Policy.BINPACK, Policy.SPREAD]) if node_policy else None
+    node_policy = annotations.get(NODE_POLICY, "").strip()
+    node = _choice(NODE_POLICY, node_policy, [Policy.BINPACK, Policy.SPREAD]) if node_policy else None
     if not shape.asks:
         return structs.replace(shape, preference=Preference(node))
-    policies = listed(_CARD_POLICY)
-    # Links between cards are not known, so topology-aware has nothing to sort by.
+    policies = listed(CARD_POLICY)
+    # Links between cards count wherever no key is given, so topology-aware adds none.
     flags = (_MUTEX, "topology-aware")
-    keys = tuple(_choice(_CARD_POLICY, name, list(CardKey), flags) for name in policies if name not in flags)
+    keys = tuple(_choice(CARD_POLICY, name, list(CardKey), flags) for name in policies if name not in flags)
     return structs.replace(
         shape,
         cards=card_filter(annotations),
-        same_numa=boolean(_NUMA_BIND, annotations.get(_NUMA_BIND, "")),
+        same_numa=boolean(NUMA_BIND, annotations.get(NUMA_BIND, "")),
         unshared=_MUTEX in policies,
-        preference=Preference(node, keys, _weights(listed(_WEIGHTS))),
+        preference=Preference(node, keys, _weights(listed(WEIGHTS))),
     )
 
 
 def card_filter(annotations: Mapping[str, str]) -> CardFilter:
-    use_models, avoid_models, use_uuids, avoid_uuids = (
-        comma_list(annotations.get(f"nvidia.com/{key}", ""))
-        for key in ("use-gputype", "nouse-gputype", "use-gpuuuid", "nouse-gpuuuid")
-    )
+    use_models, avoid_models, use_uuids, avoid_uuids = (comma_list(annotations.get(key, "")) for key in FILTERS)
     modes = _modes(annotations.get(MODE, ""))
     return CardFilter(ModelFilter(use_models, avoid_models), frozenset(use_uuids), frozenset(avoid_uuids), modes)
 
@@ -111,5 +110,5 @@ def _weights(items: tuple[str, ...]) -> FullnessWeights:
     written = {key.strip(): value for key, _, value in (item.partition("=") for item in items)}
     keys = ("slot", "core", "memory")
     if len(items) != len(keys) or written.keys() != set(keys):
-        raise Malformed.value(_WEIGHTS, ",".join(items), "like slot=1,core=1,memory=1")
-    return FullnessWeights(*(natural_number(f"{_WEIGHTS}: {key}", written[key], most=_MOST_WEIGHT) for key in keys))
+        raise Malformed.value(WEIGHTS, ",".join(items), "like slot=1,core=1,memory=1")
+    return FullnessWeights(*(natural_number(f"{WEIGHTS}: {key}", written[key], most=_MOST_WEIGHT) for key in keys))

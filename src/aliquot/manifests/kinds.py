@@ -1,6 +1,7 @@
 """The kinds of object that matter, where the API server keeps each, and what each is decoded into."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from aliquot.manifests import claim_objects, objects, storage_objects, team_objects, workload_objects
 
@@ -107,3 +108,10 @@ class Ref(NamedTuple):
     kind: Kind
     namespace: str
     name: str
+
+    @property
+    def key(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+Find = Callable[[Kind, str], Any]  # what `Catalog` keeps of the object of that name, in one pod's namespace

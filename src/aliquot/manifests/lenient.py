@@ -16,7 +16,7 @@ from aliquot.manifests.files.scalars import BOOLEANS
 
 T = TypeVar("T")
 
-_type_of: Callable[[Any], inspect.Type] = cache(inspect.type_info)
+type_of: Callable[[Any], inspect.Type] = cache(inspect.type_info)
 _KINDS: dict[type, str] = {dict: "a mapping", list: "a list"}
 
 
@@ -26,7 +26,7 @@ def convert(document: dict[Any, Any], kind: type[T]) -> tuple[T, str | None]:
         return msgspec.convert(document, kind), None
     except msgspec.ValidationError:
         problems: list[str] = []
-        mended = _mend(document, _type_of(kind), "", problems)
+        mended = _mend(document, type_of(kind), "", problems)
         return msgspec.convert(mended, kind), next(iter(problems), None)
 
 

@@ -24,7 +24,7 @@ ALLOCATED = "hami.io/remote-gpu-devices-allocated"
 DRIVER = "remote server"  # no DRA driver can have this name
 
 _TO_ALLOCATE = "hami.io/remote-gpu-devices-to-allocate"
-_SERVER_MATCH = "hami.io/remote-server"
+SERVER_MATCH = "hami.io/remote-server"
 POD_RECORDS = (ALLOCATED, _TO_ALLOCATE, ENDPOINT)
 _DEFAULT_PORT = 14833
 _REQUEST = "server"
@@ -127,9 +127,9 @@ def without_local_cards(node: Node) -> Node:
 
 
 def _server_match(notes: Mapping[str, str]) -> Selector:
-    if _SERVER_MATCH not in notes:
+    if SERVER_MATCH not in notes:
         return ()
-    key, equals, value = map(str.strip, notes[_SERVER_MATCH].partition("="))
+    key, equals, value = map(str.strip, notes[SERVER_MATCH].partition("="))
     if not (key and equals) or {",", "=", "!"} & set(key + value):
-        raise Malformed.value(_SERVER_MATCH, notes[_SERVER_MATCH], "one label of the server, as key=value")
+        raise Malformed.value(SERVER_MATCH, notes[SERVER_MATCH], "one label of the server, as key=value")
     return (Requirement(key, Operator.IN, (value,)),)

@@ -16,9 +16,7 @@ _MEMORY = "nvidia.com/gpu.memory"
 
 def labelled_cards(labels: Mapping[str, str], allocatable: Mapping[str, int]) -> tuple[Card, ...]:
     """With time-slicing the resource counts each card several times, so the label gives the number if it can."""
-    count = natural_number(_COUNT, labels[_COUNT]) if _COUNT in labels else allocatable.get(GPU, 0)
-    if not count:
-        count = allocatable.get(GPU, 0)
+    count = natural_number(_COUNT, labels.get(_COUNT, "0")) or allocatable.get(GPU, 0)
     if count > MAX_CARDS_PER_NODE:
         raise Malformed(f"{count} cards are above the limit of {MAX_CARDS_PER_NODE} a node")
     card = labelled_card(labels)

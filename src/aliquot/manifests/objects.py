@@ -1,4 +1,7 @@
-"""The fields of Kubernetes objects that Aliquot uses. Decoding skips all others."""
+"""The fields in use of pods, nodes and all that they contain. Decoding skips all others.
+
+The other kinds are in the modules named `*_objects`.
+"""
 
 from datetime import datetime
 
@@ -245,6 +248,11 @@ class PodSpec(Wire):
     resource_claims: list[ClaimEntry] = []
     topology_spread_constraints: list[Spread] = []
 
+    @property
+    def all_containers(self) -> list[Container]:
+        """Init containers first."""
+        return self.init_containers + self.containers
+
 
 class ContainerStatus(Named):
     resources: Resources | None = None
@@ -265,6 +273,10 @@ class PodStatus(Wire):
 class Pod(Object):
     spec: PodSpec = field(default_factory=PodSpec)
     status: PodStatus = field(default_factory=PodStatus)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status.phase in ("Succeeded", "Failed")
 
 
 class Taint(Wire):

@@ -1,12 +1,11 @@
 """Finds the volumes that a pod mounts, and says why it must wait if one cannot be used."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec import structs
 
 from aliquot.manifests import kinds, objects
-from aliquot.manifests.kinds import Kind
+from aliquot.manifests.kinds import Find
 from aliquot.manifests.ties import interned
 from aliquot.manifests.volumes import ClaimTerms, ClassTerms, Reach, VolumeTerms, inline_attachments, inline_locks
 from aliquot.model.pods import Pod, State
@@ -42,9 +41,8 @@ class _NotReady(Exception):
     """Completes "its volume claim NAME ..."."""
 
 
-def with_volumes(pod: Pod, mounts: Mounts, find: Callable[[Kind, str], Any]) -> Pod:
-    """`find` looks in the pod's namespace."""
-    reading = _Reading(pod, find, list(mounts.locks), list(mounts.attachments))
+def with_volumes(pod: Pod, mounts: Mounts, find: Find) -> Pod:
+    reading = _Reading(pod, find, mounts)
     refusal = None
     for name, is_own in mounts.claims.items():
         try:
@@ -70,11 +68,9 @@ def with_volumes(pod: Pod, mounts: Mounts, find: Callable[[Kind, str], Any]) -> 
 
 
 class _Reading:
-    def __init__(
-        self, pod: Pod, find: Callable[[Kind, str], Any], locks: list[Lock], attachments: list[Attachment]
-    ) -> None:
-        self.locks = locks
-        self.attachments = attachments
+    def __init__(self, pod: Pod, find: Find, mounts: Mounts) -> None:
+        self.locks = list(mounts.locks)
+        self.attachments = list(mounts.attachments)
         self.reaches: list[Reach] = []
         self.wishes: list[VolumeWish] = []
         self._pod = pod

@@ -89,10 +89,7 @@ def read_pod(source: objects.Pod, problems: list[str], *, as_if_installed: bool)
 def read_visitor(source: objects.Pod) -> Pod:
     """For another scheduler's pod that is not bound: the room that its nomination keeps."""
     node = source.status.nominated_node_name
-    meta = structs.replace(
-        source.metadata,
-        annotations={k: v for k, v in source.metadata.annotations.items() if not records.has_record({k: v})},
-    )
+    meta = structs.replace(source.metadata, annotations=records.without_records(source.metadata.annotations))
     pod = read_pod(objects.Pod(meta, structs.replace(source.spec, node_name=node)), [], as_if_installed=False)
     shape = structs.replace(pod.shape, claims=())
     return structs.replace(

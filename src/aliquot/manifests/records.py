@@ -9,6 +9,13 @@ from aliquot.manifests.values import Malformed
 from aliquot.model.cards import APP, MAX_CARD_MIB, MAX_CARDS_PER_NODE, Ask, Hold, Share
 from aliquot.model.pods import Nomination, Placement
 
+# What schedulers and agents write on a pod. A manifest that was saved from a running pod brings these along.
+ALL = (native.GRANTS, native.NOMINATION, native.REFUSED, *hami_records.POD_RECORDS, *lupine.POD_RECORDS)
+
+
+def without_records(annotations: Mapping[str, str]) -> dict[str, str]:
+    return {key: text for key, text in annotations.items() if key not in ALL}
+
 
 def has_record(annotations: Mapping[str, str]) -> bool:
     return native.GRANTS in annotations or hami_records.ALLOCATED in annotations

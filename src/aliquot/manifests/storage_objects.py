@@ -1,15 +1,8 @@
-"""The fields of volumes, their claims and their drivers that Aliquot uses."""
+"""The fields in use of volumes, their classes and their drivers. A claim is in `objects`, as a pod may contain one."""
 
 from msgspec import field
 
-from aliquot.manifests.objects import (
-    Disks,
-    LabelSelector,
-    NodeSelector,
-    Object,
-    Quantity,
-    Wire,
-)
+from aliquot.manifests.objects import Disks, LabelSelector, NodeSelector, Object, Quantity, Wire
 
 
 class ClaimRef(Wire):

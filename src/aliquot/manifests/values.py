@@ -2,8 +2,10 @@
 
 import math
 import re
+from collections.abc import Iterable
 from fractions import Fraction
 from functools import lru_cache
+from typing import TypeVar
 
 from aliquot.manifests.objects import Quantity
 from aliquot.model.nodes import CPU
@@ -22,6 +24,8 @@ _SCALES = {
 }
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
 _STEP = rf"([0-9]{{1,15}}(?:\.[0-9]{{0,15}})?|\.[0-9]{{1,15}})({'|'.join(_SECONDS)})"
+
+T = TypeVar("T")
 
 
 class Malformed(ValueError):
@@ -85,3 +89,8 @@ def duration(name: str, text: str) -> float:
 
 def comma_list(text: str) -> tuple[str, ...]:
     return tuple(item for item in map(str.strip, text.split(",")) if item)
+
+
+def first(values: Iterable[T | None]) -> T | None:
+    """The first that is set."""
+    return next(filter(None, values), None)

@@ -101,9 +101,7 @@ class Pod(Struct, frozen=True):
     started: float = 0.0
     leaves_by: float | None = None  # when a terminating pod should be gone
     ties: Ties | None = None
-    volumes: dict[
-        str, str
-    ] = {}  # by claim, where the engine chose the place: its volume, or nothing if one is to be made
+    volumes: dict[str, str] = {}  # by claim, where the engine chose the place; empty for one that is to be made
     favoured: str = ""  # the node that another scheduler nominated it to
     blocked: Refusal | None = None  # why an unbound pod cannot even be tried
     stale_record: bool = False  # unbound, yet annotated with cards: the Binding must overwrite that

@@ -16,9 +16,9 @@ from aliquot.cluster.state import ClusterState
 from aliquot.engine.engine import Engine
 from aliquot.kube.writes import PodVersion
 from aliquot.manifests import kinds, native, objects
+from aliquot.manifests.hints import Hints
 from aliquot.manifests.kinds import Kind, Ref
 from aliquot.manifests.lenient import decode
-from aliquot.manifests.membership import Hints
 from aliquot.manifests.nodes import read_node
 from aliquot.manifests.pods import read_pod, read_visitor
 from aliquot.manifests.records import has_record

@@ -1,14 +1,13 @@
 """Finds the claims that a pod names, and says why it must wait if one cannot be used."""
 
-from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec import structs
 
 from aliquot.manifests import kinds, objects
 from aliquot.manifests.dra.claims import ClaimTerms, ClassTerms, with_classes
-from aliquot.manifests.kinds import Kind
+from aliquot.manifests.kinds import Find
 from aliquot.manifests.nvidia import GPU
 from aliquot.model.claims import ClaimSpec
 from aliquot.model.pods import Pod, Shape, State
@@ -20,8 +19,6 @@ MAX_REQUESTS = 128
 MAX_DEVICES = 256
 
 _NO_REQUESTS = ClaimSpec(())
-
-Find = Callable[[Kind, str], Any]  # in the pod's namespace
 
 
 class Reference(NamedTuple):

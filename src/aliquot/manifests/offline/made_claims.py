@@ -25,10 +25,10 @@ def complete_claims(inputs: Inputs) -> None:
             consumer.uid, consumer.resource = (known, "pods") if known else (f"another {consumer.name}", "absent")
     for ref, (pod, _, _) in inputs.of(kinds.POD):
         assert isinstance(pod, objects.Pod)
-        if pod.status.phase not in ("Succeeded", "Failed"):
+        if not pod.has_ended:
             for entry in pod.spec.resource_claims:
                 if entry.resource_claim_template_name and not entry.resource_claim_name:
-                    _generate(inputs, ref, pod, entry, made.get((f"{ref.namespace}/{ref.name}", entry.name)))
+                    _generate(inputs, ref, pod, entry, made.get((ref.key, entry.name)))
 
 
 def _known_as(inputs: Inputs, namespace: str, name: str, uid: str) -> str:
@@ -49,7 +49,7 @@ def _generate(inputs: Inputs, ref: Ref, pod: objects.Pod, entry: objects.ClaimEn
     if name and template and Ref(kinds.CLAIM, ref.namespace, name) not in claims:
         assert isinstance(template.object, wire.ResourceClaimTemplate)
         body = template.object.spec
-        owner = objects.Owner("v1", "Pod", ref.name, f"{ref.namespace}/{ref.name}", controller=True)
+        owner = objects.Owner("v1", "Pod", ref.name, ref.key, controller=True)
         meta = structs.replace(body.metadata, name=name, namespace=ref.namespace, owner_references=[owner])
         claim = wire.ResourceClaim(meta, body.spec)
         claims[Ref(kinds.CLAIM, ref.namespace, name)] = Found(claim, template.source, template.problem)

@@ -45,5 +45,5 @@ def _own_claim(inputs: Inputs, pod_ref: Ref, pod: Found, volume: objects.Volume)
     if existing and not (owner and owner.name == pod_ref.name and pod.object.metadata.uid in ("", owner.uid)):
         return
     add_claim(inputs, ref, volume.ephemeral.volume_claim_template, pod)
-    own = objects.Owner("v1", "Pod", pod_ref.name, f"{pod_ref.namespace}/{pod_ref.name}", controller=True)
+    own = objects.Owner("v1", "Pod", pod_ref.name, pod_ref.key, controller=True)
     inputs.found[kinds.VOLUME_CLAIM][ref].object.metadata.owner_references = [own]

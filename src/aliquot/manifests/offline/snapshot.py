@@ -3,9 +3,8 @@
 Fields are kept by name, from each kind's wire type, so what Aliquot does not read never leaves the cluster.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
-from functools import cache
 from typing import Any
 
 import msgspec
@@ -13,6 +12,7 @@ from msgspec import inspect
 
 from aliquot.manifests import kinds
 from aliquot.manifests.files.documents import Document
+from aliquot.manifests.lenient import type_of
 from aliquot.model.errors import InputError
 from aliquot.model.times import seconds, timestamp
 
@@ -28,8 +28,6 @@ _ANNOTATIONS = (
     *("storageclass.kubernetes.io/", "storage.alpha.kubernetes.io/"),
 )
 
-_type_of: Callable[[Any], inspect.Type] = cache(inspect.type_info)
-
 
 class _Header(msgspec.Struct, rename="camel"):
     taken_at: datetime
@@ -42,7 +40,7 @@ def write_snapshot(documents: Iterable[Document], taken_at: datetime) -> Iterato
     for document in documents:
         if kind := kinds.find(document.api_version, document.kind):
             head = {"apiVersion": f"{kind.group}/{kind.versions[0]}".removeprefix("/"), "kind": kind.name}
-            yield b",\n" + msgspec.json.encode(head | _kept(document.body, _type_of(kind.wire)))
+            yield b",\n" + msgspec.json.encode(head | _kept(document.body, type_of(kind.wire)))
     yield b"\n]}\n"
 
 

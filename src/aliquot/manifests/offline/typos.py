@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from difflib import SequenceMatcher
 from functools import lru_cache
 
-from aliquot.manifests import hami_asks, kinds, mig, native, nvidia, objects
+from aliquot.manifests import hami_asks, hami_records, kinds, lupine, mig, native, nvidia, objects
 from aliquot.manifests.offline.inputs import Inputs
 
 RESOURCE, ANNOTATION, LABEL = "resource", "annotation", "label"
@@ -21,10 +21,10 @@ NAMES = {
     RESOURCE: [nvidia.GPU, native.SLOT, *sorted(hami_asks.UNCOUNTED)],
     ANNOTATION: [
         *("gpu-fraction", "gpu-memory", "gpu-fraction-num-devices", "gpu-fraction-container-name", "pod-group-name"),
-        *_under("nvidia.com", "use-gputype nouse-gputype use-gpuuuid nouse-gpuuuid numa-bind vgpu-mode"),
-        *_under("hami.io", "node-scheduler-policy gpu-scheduler-policy device-scoring-weights device-cordon"),
-        *_under("hami.io", "node-nvidia-register node-nvidia-score vgpu-devices-allocated"),
-        *_under("hami.io", "remote-server lupine-endpoint"),
+        *(*hami_asks.FILTERS, hami_asks.NUMA_BIND, hami_asks.MODE),
+        *(hami_asks.NODE_POLICY, hami_asks.CARD_POLICY, hami_asks.WEIGHTS),
+        *(hami_records.CORDON, hami_records.REGISTER, hami_records.SCORES, hami_records.ALLOCATED),
+        *(lupine.SERVER_MATCH, lupine.ENDPOINT),
         *_under("kai.scheduler", "topology topology-required-placement topology-preferred-placement"),
         *_under("kai.scheduler", "batch-min-member skip-podgrouper preemption-delay staleness-grace-period"),
         *(native.CARDS, native.GRANTS),
@@ -32,7 +32,7 @@ NAMES = {
     LABEL: [
         *_under("nvidia.com", "gpu.count gpu.product gpu.memory"),
         *_under("kai.scheduler", "queue preemptibility subgroup-name task-priority node-pool"),
-        *("hami.io/lupine-server", "aliquot.io/queue", native.ENFORCEMENT),
+        *(lupine.SERVER_LABEL, "aliquot.io/queue", native.ENFORCEMENT),
     ],
 }
 _PLACES = {name: place for place, names in NAMES.items() for name in names}
@@ -77,7 +77,7 @@ def _names(kind: kinds.Kind, item: objects.Object) -> Iterator[tuple[str, Iterab
         yield LABEL, item.metadata.labels
         return
     yield LABEL, item.metadata.labels | item.spec.node_selector
-    containers = (*item.spec.init_containers, *item.spec.containers)
+    containers = item.spec.all_containers
     yield RESOURCE, {name: None for c in containers for name in (*c.resources.limits, *c.resources.requests)}
 
 

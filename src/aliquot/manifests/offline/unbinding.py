@@ -4,11 +4,10 @@ from collections.abc import Collection
 
 from msgspec import structs
 
-from aliquot.manifests import claim_objects, hami_records, kai_fractions, kinds, lupine, native, objects
+from aliquot.manifests import claim_objects, kai_fractions, kinds, objects
 from aliquot.manifests.dra.claims import is_extended
 from aliquot.manifests.offline.inputs import Inputs
-
-_RECORDS = (native.GRANTS, native.NOMINATION, hami_records.ALLOCATED, lupine.ALLOCATED, lupine.ENDPOINT)
+from aliquot.manifests.records import without_records
 
 
 def unbind(inputs: Inputs, keys: Collection[str]) -> Inputs:
@@ -22,10 +21,10 @@ def unbind(inputs: Inputs, keys: Collection[str]) -> Inputs:
         assert isinstance(pod, objects.Pod)
         if kai_fractions.is_reservation(pod.metadata):
             del pods[ref]
-        elif f"{ref.namespace}/{ref.name}" in keys:
+        elif ref.key in keys:
             pods[ref] = found._replace(object=_as_written(pod))
             moving |= _claims_of(pod)
-        elif pod.spec.node_name and pod.status.phase not in ("Succeeded", "Failed"):
+        elif pod.spec.node_name and not pod.has_ended:
             staying |= _claims_of(pod)
     moving -= staying
     for ref, found in inputs.of(kinds.CLAIM):
@@ -38,9 +37,8 @@ def unbind(inputs: Inputs, keys: Collection[str]) -> Inputs:
 
 
 def _as_written(pod: objects.Pod) -> objects.Pod:
-    notes = {key: text for key, text in pod.metadata.annotations.items() if key not in _RECORDS}
     return objects.Pod(
-        structs.replace(pod.metadata, annotations=notes),
+        structs.replace(pod.metadata, annotations=without_records(pod.metadata.annotations)),
         structs.replace(pod.spec, node_name=""),
         objects.PodStatus(resource_claim_statuses=pod.status.resource_claim_statuses),
     )

@@ -35,9 +35,8 @@ def expand_workloads(inputs: Inputs) -> None:
         unseen = set(filter(None, above)) - present
     for ref in sorted(workloads.keys() - present, key=lambda ref: (ref.kind.name, ref.namespace, ref.name)):
         owner = _owner(workloads[ref].object.metadata)
-        if (
-            owner is None or owner not in workloads or owner.kind in (kinds.CRON_JOB, kinds.NOTEBOOK)
-        ):  # or else its owner stands for it
+        # An owner in the input stands for it, unless the pods of that kind are not made here.
+        if owner is None or owner not in workloads or owner.kind in (kinds.CRON_JOB, kinds.NOTEBOOK):
             _add_pods(inputs, ref, workloads[ref])
 
 

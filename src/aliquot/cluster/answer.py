@@ -1,0 +1,63 @@
+"""What `why` answers. These records are its JSON, which docs/why.md describes."""
+
+from msgspec import Struct
+
+
+class Standing(Struct):
+    name: str | None
+    priority: int
+    position: int | None  # among the jobs that wait, from 1; None for a pod that cannot be tried
+    waiting: int
+    ahead: list[str]
+    gpu: dict[str, float | None] | None
+
+
+class NodeFigures(Struct):
+    node: str
+    message: str
+    wanted: int | None = None
+    available: int | None = None
+
+
+class NodeGroup(Struct):
+    reason: str | None  # None for the nodes that have room for this pod on its own
+    nodes: list[str]
+    closest: list[NodeFigures]
+
+
+class Holder(Struct):
+    pod: str
+    node: str | None
+    holds: str
+    queue: str | None
+    priority: int
+    preemptible: bool
+    state: str
+
+
+class Step(Struct):
+    action: str
+    message: str
+    objects: list[str]
+
+
+class Change(Struct):
+    message: str
+    steps: list[Step]
+    node: str
+    evicts: list[str]
+
+
+class Answer(Struct):
+    pod: str
+    state: str
+    message: str
+    scheduler: str
+    node: str | None = None
+    reason: str | None = None
+    condition: str | None = None  # what its scheduler last wrote on it
+    queue: Standing | None = None
+    nodes: list[NodeGroup] = []
+    holders: list[Holder] = []
+    holders_total: int = 0
+    changes: list[Change] = []

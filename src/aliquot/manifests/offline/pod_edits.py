@@ -1,0 +1,165 @@
+"""The changes that one could make to a waiting pod itself."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from aliquot.manifests import (
+    hami_asks,
+    kai_fractions,
+    kinds,
+    lupine,
+    mig,
+    native,
+    objects,
+)
+from aliquot.manifests.kinds import Ref
+from aliquot.manifests.membership import PREEMPTIBILITY
+from aliquot.manifests.nvidia import GPU
+from aliquot.manifests.offline.edits import CONSTRAINT, Dial, Edit, dial
+from aliquot.manifests.offline.inputs import Inputs
+from aliquot.manifests.values import Malformed, amount, decimal
+from aliquot.model.filters import Taint
+from aliquot.model.nodes import CPU, MEMORY
+
+_WISHES = (*hami_asks.FILTERS, hami_asks.NUMA_BIND, hami_asks.MODE, hami_asks.CARD_POLICY, lupine.SERVER_MATCH)
+_IN_MIB = (hami_asks.MEMORY, hami_asks.REMOTE_MEMORY)
+_NOT_AMOUNTS = (native.SLOT, hami_asks.PRIORITY)
+
+
+def pod_dials(pod: objects.Pod, refs: Sequence[Ref], largest_card_mib: int) -> Iterator[Dial]:
+    containers = pod.spec.all_containers
+    for container in containers:
+        resources = container.resources
+        written, where = resources.limits | resources.requests, f" in {container.name}" * (len(containers) > 1)
+        for resource, value in written.items():
+            try:
+                now = amount(resource, value)
+            except Malformed:
+                continue
+            show: Callable[[int], str] = str
+            if resource == CPU:
+                show = _millicores
+            elif resource in (MEMORY, "ephemeral-storage"):
+                now, show = now >> 20, "{}Mi".format
+            elif resource in _IN_MIB:
+                now = hami_asks.as_mib(now)
+            if resource not in _NOT_AMOUNTS:
+                yield dial(now, resource + where, refs, show, partial(_ask, container.name, resource))
+        if GPU in written and not written.keys() & {hami_asks.MEMORY, hami_asks.PERCENTAGE}:
+            yield Dial(largest_card_mib, partial(_slice, container.name, where, refs, largest_card_mib))
+    for key, unit in ((kai_fractions.FRACTION, 100), (kai_fractions.MEMORY, 1), (kai_fractions.DEVICES, 1)):
+        if number := decimal(pod.metadata.annotations.get(key, "")):
+            yield dial(int(number * unit), key, refs, str if unit == 1 else _hundredths, partial(_annotate, key))
+
+
+def pod_switches(pod: objects.Pod, refs: Sequence[Ref], profiles: Sequence[str]) -> Iterator[Edit]:
+    """`profiles` are those of the cluster's MIG instances, largest first."""
+    spec = pod.spec
+
+    def drop(what: str, apply: Callable[[Any], object]) -> Edit:
+        return Edit("drop", f"remove {what}", CONSTRAINT, refs, apply)
+
+    if spec.scheduling_gates:
+        gates = ", ".join(gate.name for gate in spec.scheduling_gates)
+        yield drop(f"its scheduling gates: {gates}", lambda pod: pod.spec.scheduling_gates.clear())._replace(size=0)
+    for key, value in spec.node_selector.items():
+        yield drop(f"{key}={value} from its node selector", partial(_unselect, key))
+    for field in ("node_affinity", "pod_affinity", "pod_anti_affinity"):
+        if getattr(spec.affinity, field, None):
+            yield drop(f"its {field.replace('_', ' ').replace('anti ', 'anti-')}", partial(_without_affinity, field))
+    if spec.topology_spread_constraints:
+        yield drop("its topology spread constraints", lambda pod: pod.spec.topology_spread_constraints.clear())
+    for key in (key for key in _WISHES if key in pod.metadata.annotations):
+        yield drop(f"its annotation {key}", partial(_annotate, key, text=None))
+    for container in spec.all_containers:
+        written = container.resources.limits | container.resources.requests
+        for name in (name for name in written if "/" in name and not name.startswith(("nvidia.com/", "aliquot.io/"))):
+            yield drop(f"its request for {name}", partial(_ask, container.name, name, text="0"))
+        for old in (name for name in written if name.startswith(mig.PREFIX)):
+            for rank, new in enumerate(name for name in (mig.PREFIX + each for each in profiles) if name != old):
+                text = f"ask for {new} in place of {old}"
+                yield Edit("profile", text, CONSTRAINT + rank / 100, refs, partial(_swap, container.name, old, new))
+
+
+def add_slots(refs: Sequence[Ref], containers: Sequence[str]) -> Edit:
+    text = f"add `{native.SLOT}: 1` to the limits of {', '.join(containers)}, as the webhook would"
+
+    def apply(pod: objects.Pod) -> None:
+        for name in containers:
+            _ask(name, native.SLOT, pod, "1")
+
+    return Edit("add-slot", text, 0, refs, apply)
+
+
+def tolerate(refs: Sequence[Ref], taints: Sequence[Taint]) -> Edit:
+    added = [objects.Toleration(taint.key, "Equal", taint.value, taint.effect) for taint in taints]
+    text = f"tolerate {' and '.join(map(str, taints))}"
+    return Edit("tolerate", text, CONSTRAINT, refs, lambda pod: pod.spec.tolerations.extend(added))
+
+
+def make_preemptible(refs: Sequence[Ref]) -> Edit:
+    label = {PREEMPTIBILITY: "preemptible"}
+    text = f"let it be preempted, with the label {PREEMPTIBILITY}=preemptible"
+    return Edit("preemptible", text, CONSTRAINT, refs, lambda pod: pod.metadata.labels.update(label))
+
+
+def raise_priority(inputs: Inputs, refs: Sequence[Ref], least: int) -> Edit:
+    classes = (found.object for _, found in inputs.of(kinds.PRIORITY_CLASS))
+    higher = [
+        (each.value, each.metadata.name)
+        for each in classes
+        if isinstance(each, objects.PriorityClass) and each.value >= least
+        if not each.metadata.name.startswith("system-")
+    ]
+    value, name = min(higher, default=(least, ""))
+
+    def apply(pod: objects.Pod) -> None:
+        pod.spec.priority, pod.spec.priority_class_name = value, name
+
+    text = f"give it the PriorityClass {name} ({value})" if name else f"give it a new PriorityClass, of value {value}"
+    return Edit("priority", text, 0.8, refs, apply)
+
+
+def _slice(container: str, where: str, refs: Sequence[Ref], whole_mib: int, mib: int) -> Edit:
+    text = f"ask for part of a card{where}, with {hami_asks.MEMORY}: {mib}"
+    ask = partial(_ask, container, hami_asks.MEMORY, text=str(mib))
+    return Edit("lower", text, 1 - 0.7 * mib / whole_mib, refs, ask)
+
+
+def _resources_of(pod: objects.Pod, container: str) -> Iterator[objects.Resources]:
+    return (each.resources for each in pod.spec.all_containers if each.name == container)
+
+
+def _ask(container: str, resource: str, pod: objects.Pod, text: str) -> None:
+    for resources in _resources_of(pod, container):
+        resources.limits[resource] = resources.requests[resource] = text
+
+
+def _swap(container: str, old: str, new: str, pod: objects.Pod) -> None:
+    for resources in _resources_of(pod, container):
+        for amounts in (amounts for amounts in (resources.limits, resources.requests) if old in amounts):
+            amounts[new] = amounts.pop(old)
+
+
+def _annotate(key: str, pod: objects.Pod, text: str | None) -> None:
+    pod.metadata.annotations.pop(key, None)
+    if text is not None:
+        pod.metadata.annotations[key] = text
+
+
+def _unselect(key: str, pod: objects.Pod) -> None:
+    pod.spec.node_selector.pop(key, None)
+
+
+def _without_affinity(field: str, pod: objects.Pod) -> None:
+    if pod.spec.affinity:
+        setattr(pod.spec.affinity, field, None)
+
+
+def _millicores(millicores: int) -> str:
+    return f"{millicores}m" if millicores % 1000 else str(millicores // 1000)
+
+
+def _hundredths(value: int) -> str:
+    return f"{value / 100:g}"
