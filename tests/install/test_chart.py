@@ -65,6 +65,23 @@ def test_the_optional_parts(template):
     assert dashboard["metadata"]["labels"]["grafana_dashboard"] == "1"
 
 
+def test_a_monitoring_label_replaces_the_charts_own(template):
+    labels = {"app.kubernetes.io/instance": "prometheus", "grafana_dashboard": "gpus"}
+    monitoring = {"serviceMonitors": True, "grafanaDashboard": True, "labels": labels}
+    done = template({"monitoring": monitoring})
+    for key in (("ServiceMonitor", "aliquot-agent"), ("ConfigMap", "aliquot-dashboard")):
+        assert labels.items() < by_name(done)[key]["metadata"]["labels"].items()
+
+
+def test_a_value_may_be_null(template):
+    """Which is how a user takes a default out."""
+    own = dict.fromkeys(("extraArgs", "resources", "priorityClassName", "nodeSelector", "tolerations"))
+    values = dict.fromkeys(("scheduler", "webhook", "agent"), own) | dict.fromkeys(("takeover", "exemptNamespaces"))
+    rendered = by_name(template(values | {"monitoring": {"grafanaDashboard": True, "labels": None}}))
+    assert "tolerations" not in rendered["DaemonSet", "aliquot-agent"]["spec"]["template"]["spec"]
+    assert rendered["ConfigMap", "aliquot-dashboard"]["metadata"]["labels"]["grafana_dashboard"] == "1"
+
+
 @pytest.mark.parametrize(
     ("values", "place"),
     [
@@ -73,6 +90,8 @@ def test_the_optional_parts(template):
         ({"takeover": ["default-scheduler"]}, "takeover"),
         ({"exemptNamespaces": ["a' || true"]}, "exemptNamespaces"),
         ({"agent": {"stateDir": "relative"}}, "stateDir"),
+        ({"agent": {"kubeletDir": None}}, "kubeletDir"),
+        ({"image": {"repository": None}}, "repository"),
     ],
 )
 def test_a_wrong_value_is_refused(template, values, place):

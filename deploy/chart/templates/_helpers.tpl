@@ -50,7 +50,7 @@ tolerations: {{ toJson . }}
 {{/* For the scheduler and the webhook, whose replicas should not share a node's fate. */}}
 {{- define "aliquot.replicaSpec" -}}
 {{ include "aliquot.podSpec" . }}
-nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") (get (first .).Values (index . 1)).nodeSelector | toJson }}
+nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") ((get (first .).Values (index . 1)).nodeSelector | default dict) | toJson }}
 affinity:
   podAntiAffinity:
     preferredDuringSchedulingIgnoredDuringExecution:

@@ -1,10 +1,9 @@
+{{/* Takes more labels as a third item. The user's replace any of the chart's own. */}}
 {{- define "aliquot.monitoringMetadata" -}}
+{{- $given := (first .).Values.monitoring.labels | default dict -}}
 name: aliquot-{{ index . 1 }}
 namespace: {{ (first .).Release.Namespace | quote }}
-labels: {{- include "aliquot.labels" . | nindent 2 }}
-  {{- range $key, $value := (first .).Values.monitoring.labels }}
-  {{ quote $key }}: {{ quote $value }}
-  {{- end }}
+labels: {{ mergeOverwrite (include "aliquot.labels" . | fromYaml) (index . 2) $given | toJson }}
 {{- end }}
 
 {{- range $component, $port := dict "scheduler" 9395 "agent" 9394 }}
@@ -23,7 +22,7 @@ spec:
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
-metadata: {{- include "aliquot.monitoringMetadata" $this | nindent 2 }}
+metadata: {{- include "aliquot.monitoringMetadata" (append $this dict) | nindent 2 }}
 spec:
   selector:
     matchLabels: {{- include "aliquot.selector" $this | nindent 6 }}
@@ -37,7 +36,7 @@ spec:
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
-metadata: {{- include "aliquot.monitoringMetadata" (list $ .) | nindent 2 }}
+metadata: {{- include "aliquot.monitoringMetadata" (list $ . dict) | nindent 2 }}
 spec: {{- $.Files.Get (printf "files/%s.yaml" .) | trim | nindent 2 }}
 {{- end }}
 {{- end }}
@@ -45,8 +44,7 @@ spec: {{- $.Files.Get (printf "files/%s.yaml" .) | trim | nindent 2 }}
 ---
 apiVersion: v1
 kind: ConfigMap
-metadata: {{- include "aliquot.monitoringMetadata" (list $ "dashboard") | nindent 2 }}
-    grafana_dashboard: "1"
+metadata: {{- include "aliquot.monitoringMetadata" (list $ "dashboard" (dict "grafana_dashboard" "1")) | nindent 2 }}
 data:
   aliquot.json: |- {{- .Files.Get "files/dashboard.json" | trim | nindent 4 }}
 {{- end }}
