@@ -164,6 +164,7 @@ def test_what_is_missing_is_never_printed_as_a_value(tmp_path):
     status = {"containerStatuses": [i.status_of("main", i.ended(), killed)]}
     others = [{"kind": "Node"}, i.pod(i.RUNNING, restarted=False, meta={"uid": None})]
     files = i.evidence(i.pod(status=status, spec={"nodeName": None}), objects=others, reply={"status": "error"})
+    files["metrics.json"] = i.card(100, uuid=None) + i.series(None, 1)
     outcome = i.diagnose(tmp_path, files)
     assert "None" not in outcome.text
     assert "ended too (OOMKilled at" in outcome.excluded and "A pod with no UID" in outcome.excluded

@@ -144,12 +144,12 @@ def is_reply(parsed: Any) -> bool:
 
 
 def read_reply(reply: dict[str, Any]) -> Iterator[Series]:
-    """A sample that is not a number is left out: missing is not zero."""
+    """An empty label is none, as in Prometheus. A sample that is not a number is left out: missing is not zero."""
     data = reply.get("data", reply)
     results = data.get("result") if isinstance(data, dict) else None
     for result in results if isinstance(results, list) else ():
         if isinstance(result, dict) and isinstance(result.get("metric"), dict):
-            labels = {key: str(value) for key, value in result["metric"].items()}
+            labels = {key: str(value) for key, value in result["metric"].items() if value not in (None, "")}
             name = labels.pop("__name__", "")
             factor = METRICS[name][1] if name in METRICS else 1
             pairs = result["values"] if isinstance(result.get("values"), list) else [result.get("value")]
