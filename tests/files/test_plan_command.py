@@ -111,6 +111,7 @@ def test_as_a_process():
         (["."], "no .yaml"),
         ([], "give a file"),
         (["-", "--now", "noon"], "--now"),
+        (["-", "--now", "9999-12-31T23:59:59Z"], "--now"),
         (["-", "-o", "xml"], "xml"),
         (["--live", "--kubeconfig", "absent"], "absent: no such kubeconfig"),
     ],

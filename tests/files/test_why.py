@@ -74,6 +74,24 @@ CASES = {
     "lower cpu from 70 to 64": [node("a", 16000), pod("p", gpu=1, cpu=70)],
     "lower memory from 614400Mi to 524288Mi": [node("a", 16000), pod("p", gpu=1, memory="600Gi")],
     "lower gpu-fraction from 0.5 to 0.4": [*HALF, pod("p", annotations={"gpu-fraction": "0.5"})],
+    "lower gpu-fraction from 0.405 to 0.4": [*HALF, pod("p", annotations={"gpu-fraction": "0.405"})],
+    "lower memory from 524289Mi to 524288Mi": [node("a", 16000), pod("p", gpu=1, memory=(512 << 30) + 1)],
+    "raise the gpu quota of the queue ml from 0 to 1; and stop x, or wait for it to end": [
+        node("a", 16000),
+        queue("ml"),
+        running("x", "a-0", priority=200),
+        asking("p", "ml", priority=100),
+    ],
+    "remove zone=x from its node selector; and stop x, or wait for it to end": [
+        node("a", 16000),
+        running("x", "a-0"),
+        pod("p", gpu=1, spec=ZONE),
+    ],
+    "remove its scheduling gates: hold; and stop x, or wait for it to end": [
+        node("a", 16000),
+        running("x", "a-0"),
+        pod("p", gpu=1, spec={"schedulingGates": [{"name": "hold"}]}),
+    ],
     "lower nvidia.com/gpumem in b from 6000 to 5400": [
         *HALF,
         pod("p", container("a", mem=1000), container("b", mem=6000)),

@@ -43,8 +43,10 @@ def test_a_snapshot_plans_as_its_cluster_does_and_holds_no_secret(cluster, tmp_p
     cluster.request("PATCH", f"{PODS}/old/status", {"status": {"conditions": [{"type": "Ready", "message": SECRET}]}})
 
     file = tmp_path / "cluster.json"
+    file.touch(0o600)
     assert run("snapshot", file, "--kubeconfig", cluster.kubeconfig).returncode == 0
     assert SECRET not in file.read_text()
+    assert file.stat().st_mode & 0o777 == 0o600
     planned = printed(cluster, "plan", file)
     assert planned == printed(cluster, "plan", "--live")
     assert [len(planned[key]) for key in ("placements", "pending", "queues")] == [2, 2, 1]

@@ -38,6 +38,8 @@ def read_inputs(
 
     try:
         clock = None if now is None else datetime.fromisoformat(now)
+        if clock and not 1970 <= clock.year < 9999:  # later times are worked out from it
+            raise ValueError
     except ValueError:
         raise InputError(f"--now must be a time such as 2026-06-01T12:00:00Z, not {now!r}") from None
     inputs = Inputs(warn)

@@ -1,5 +1,6 @@
 """aliquot snapshot"""
 
+import shutil
 import sys
 from collections.abc import Iterable
 from datetime import UTC, datetime
@@ -30,7 +31,7 @@ def snapshot(file: str, kubeconfig: str | None, context: str | None) -> None:
 
 
 def _save(path: Path, parts: Iterable[bytes]) -> None:
-    """An earlier snapshot stays whole if this one cannot be written."""
+    """An earlier snapshot stays whole if this one cannot be written, and passes on its permissions."""
     try:
         if path.exists() and not path.is_file():  # such as a pipe
             path.write_bytes(b"".join(parts))
@@ -38,6 +39,9 @@ def _save(path: Path, parts: Iterable[bytes]) -> None:
         target = path.resolve()
         partial = target.with_name(f".{target.name}.partial")
         try:
+            partial.touch()
+            if target.exists():
+                shutil.copymode(target, partial)
             partial.write_bytes(b"".join(parts))
             partial.replace(target)
         finally:

@@ -1,6 +1,7 @@
 """Who has what a waiting pod needs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 from aliquot.cluster.units import bare, quantity
 from aliquot.engine.engine import Engine
@@ -76,15 +77,25 @@ class Holders:
 
     def pools(self) -> Iterator[list[Pod]]:
         """Sets of pods whose end might let it run: the likeliest nodes one by one, and then all together."""
-        crowded = [verdict for verdict in self._verdicts if verdict.reason in _OF_ROOM]
-        closest = [each.node or "" for verdict in crowded for each in verdict.closest]
-        nodes = list(dict.fromkeys([*closest, *(name for v in crowded for name in v.nodes), *self._roomy]))
-        named = [pod for pod, _ in self.named()] if self._refusal.reason in (*_OF_LIMITS, *_OF_COMPANY) else []
-        elsewhere = self._endable([*named, *self._on_servers(), *self._engine.stock.attached_pods()])
+        elsewhere = self._elsewhere()
         yield elsewhere
-        by_node = [self._endable(list(self._engine.ledger.account(name).pods.values())) for name in nodes]
+        by_node = list(self._by_node([verdict for verdict in self._verdicts if verdict.reason in _OF_ROOM]))
         yield from by_node[:_NODES_TRIED_ALONE]
-        yield list({pod.uid: pod for pool in (elsewhere, *by_node) for pod in pool}.values())
+        yield list(_each_once([elsewhere, *by_node]))
+
+    def likeliest(self) -> Iterator[Pod]:
+        """Also those on nodes that it could use only if it were changed."""
+        yield from _each_once(chain([self._elsewhere()], self._by_node(self._verdicts)))
+
+    def _elsewhere(self) -> list[Pod]:
+        """Those that can be in its way from any node."""
+        named = [pod for pod, _ in self.named()] if self._refusal.reason in (*_OF_LIMITS, *_OF_COMPANY) else []
+        return self._endable([*named, *self._on_servers(), *self._engine.stock.attached_pods()])
+
+    def _by_node(self, verdicts: Sequence[Verdict]) -> Iterator[list[Pod]]:
+        closest = [each.node or "" for verdict in verdicts for each in verdict.closest]
+        for name in dict.fromkeys([*closest, *(name for v in verdicts for name in v.nodes), *self._roomy]):
+            yield self._endable(list(self._engine.ledger.account(name).pods.values()))
 
     def _in_the_way(self, refusal: Refusal) -> Iterator[tuple[Pod, str]]:
         pods = self._others(list(self._engine.ledger.account(refusal.node or "").pods.values()))
@@ -146,3 +157,11 @@ class Holders:
 
 def _largest(pair: tuple[int, Pod]) -> int:
     return -pair[0]
+
+
+def _each_once(pools: Iterable[list[Pod]]) -> Iterator[Pod]:
+    seen: set[str] = set()
+    for pod in chain.from_iterable(pools):
+        if pod.uid not in seen:
+            seen.add(pod.uid)
+            yield pod

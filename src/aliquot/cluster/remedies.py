@@ -1,6 +1,7 @@
 """Looks for the smallest changes that would let a pod run. Each that is reported has been planned in full."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple, TypeVar
 
 from aliquot.cluster.trials import Outcome, Trials
@@ -10,6 +11,7 @@ from aliquot.model.pods import Pod
 _MOST_SHOWN = 3
 _MOST_PLANS = 6
 _MOST_TRIED_ALONE = 64
+_MOST_ENDED_WITH_EDITS = 256
 
 T = TypeVar("T")
 
@@ -30,15 +32,22 @@ def find_remedies(
     proposed: Iterable[Edit | Dial],
     priorities: Iterable[Edit],
     pools: Iterable[list[Pod]],
+    likeliest: Iterable[Pod],
     rivals: Sequence[Pod],
 ) -> list[tuple[Remedy, Outcome]]:
-    """Smallest first. Each pool has pods whose end might help, the least missed first. `rivals` wait as well."""
+    """Smallest first.
+
+    Each pool has pods whose end might help, the least missed first, and `likeliest` those whose end might help once
+    something is edited too. `rivals` wait as well.
+    """
     proposed = [each for each in proposed if isinstance(each, Edit) or each.now > 1]
     found = [Remedy([edit]) for each in proposed if (edit := _alone(trials, each))]
     if not found and (together := _together(trials, proposed)):
         found.append(Remedy(together))
     if ended := _fewest_ended(trials, pools):
         found.append(Remedy(ended=ended))
+    if not found and (both := _edited_and_ended(trials, proposed, list(islice(likeliest, _MOST_ENDED_WITH_EDITS)))):
+        found.append(both)
     found += [Remedy([edit]) for edit in priorities]  # only a plan can tell, since they work by eviction
     checked: list[tuple[Remedy, Outcome]] = []
     for _ in range(_MOST_PLANS):
@@ -69,20 +78,20 @@ def _at_least(proposal: Edit | Dial) -> Edit:
     return proposal if isinstance(proposal, Edit) else proposal.at(1)
 
 
-def _turned_up(trials: Trials, dial: Dial, others: Sequence[Edit]) -> Edit:
+def _turned_up(trials: Trials, dial: Dial, others: Sequence[Edit], ended: Sequence[Pod] = ()) -> Edit:
     """The highest setting that fits, given that the lowest does."""
     low, high = 1, dial.now
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (middle, high) if trials.fits([*others, dial.at(middle)]) else (low, middle)
+        low, high = (middle, high) if trials.fits([*others, dial.at(middle)], ended) else (low, middle)
     return dial.at(low)
 
 
-def _together(trials: Trials, proposed: Sequence[Edit | Dial]) -> list[Edit]:
+def _together(trials: Trials, proposed: Sequence[Edit | Dial], ended: Sequence[Pod] = ()) -> list[Edit]:
     """For a pod with several obstacles: make every change, then take back all that can be done without."""
 
     def fits(some: Sequence[Edit | Dial]) -> bool:
-        return trials.fits(list(map(_at_least, some)))
+        return trials.fits(list(map(_at_least, some)), ended)
 
     # Part of a card is no easier than a whole one on a node that gives only whole cards, so each is also left out.
     choices = [list(proposed), *([*proposed[:at], *proposed[at + 1 :]] for at in range(len(proposed)))]
@@ -90,13 +99,20 @@ def _together(trials: Trials, proposed: Sequence[Edit | Dial]) -> list[Edit]:
     edits = list(map(_at_least, needed))
     for at, each in enumerate(needed):
         if isinstance(each, Dial):
-            edits[at] = _turned_up(trials, each, edits[:at] + edits[at + 1 :])
+            edits[at] = _turned_up(trials, each, edits[:at] + edits[at + 1 :], ended)
     return edits
 
 
-def _fewest_ended(trials: Trials, pools: Iterable[list[Pod]]) -> list[Pod]:
+def _edited_and_ended(trials: Trials, proposed: Sequence[Edit | Dial], pool: list[Pod]) -> Remedy | None:
+    """For a pod that would find no room even with its other obstacles gone, as when over a quota in a full cluster."""
+    if pool and (edits := _together(trials, proposed, pool)) and (ended := _fewest_ended(trials, [pool], edits)):
+        return Remedy(edits, ended)
+    return None
+
+
+def _fewest_ended(trials: Trials, pools: Iterable[list[Pod]], edits: Sequence[Edit] = ()) -> list[Pod]:
     def fits(pods: Sequence[Pod]) -> bool:
-        return trials.fits(ended=pods)
+        return trials.fits(edits, pods)
 
     best: list[Pod] = []
     for pool in pools:

@@ -90,6 +90,7 @@ def explain(
         list(proposals(inputs, engine, pod, why.refusal, verdicts)),
         list(priorities(inputs, engine, pod)) if why.refusal.reason.is_about_capacity else [],
         holders.pools() if pod.blocked is None else [],
+        holders.likeliest() if is_readable else [],
         _rivals(engine, pod),
     )
     answer.changes = [_change(*each) for each in remedies]

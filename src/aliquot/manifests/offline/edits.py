@@ -3,7 +3,9 @@
 An edit's size ranks it among others: asking for a tenth less is 0.1, and giving up a constraint about a half.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -32,13 +34,19 @@ class Dial(NamedTuple):
 
 
 def dial(
-    now: int, what: str, refs: Sequence[Ref], show: Callable[[int], str], put: Callable[[Any, str], object]
+    now: int | Fraction,
+    what: str,
+    refs: Sequence[Ref],
+    show: Callable[[Any], str],
+    put: Callable[[Any, str], object],
 ) -> Dial:
+    """It turns in whole steps, though `now` may lie between two."""
+
     def at(value: int) -> Edit:
         text = f"lower {what} from {show(now)} to {show(value)}"
-        return Edit("lower", text, 1 - value / now, refs, lambda item: put(item, show(value)))
+        return Edit("lower", text, float(1 - value / now), refs, lambda item: put(item, show(value)))
 
-    return Dial(now, at)
+    return Dial(math.ceil(now), at)
 
 
 def uncordon(node: str) -> Edit:

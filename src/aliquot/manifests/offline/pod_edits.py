@@ -1,6 +1,7 @@
 """The changes that one could make to a waiting pod itself."""
 
 from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
 from functools import partial
 from typing import Any
 
@@ -41,7 +42,7 @@ def pod_dials(pod: objects.Pod, refs: Sequence[Ref], largest_card_mib: int) -> I
             if resource == CPU:
                 show = _millicores
             elif resource in (MEMORY, "ephemeral-storage"):
-                now, show = now >> 20, "{}Mi".format
+                now, show = -(-now >> 20), "{}Mi".format
             elif resource in _IN_MIB:
                 now = hami_asks.as_mib(now)
             if resource not in _NOT_AMOUNTS:
@@ -50,7 +51,7 @@ def pod_dials(pod: objects.Pod, refs: Sequence[Ref], largest_card_mib: int) -> I
             yield Dial(largest_card_mib, partial(_slice, container.name, where, refs, largest_card_mib))
     for key, unit in ((kai_fractions.FRACTION, 100), (kai_fractions.MEMORY, 1), (kai_fractions.DEVICES, 1)):
         if number := decimal(pod.metadata.annotations.get(key, "")):
-            yield dial(int(number * unit), key, refs, str if unit == 1 else _hundredths, partial(_annotate, key))
+            yield dial(number * unit, key, refs, str if unit == 1 else _hundredths, partial(_annotate, key))
 
 
 def pod_switches(pod: objects.Pod, refs: Sequence[Ref], profiles: Sequence[str]) -> Iterator[Edit]:
@@ -161,5 +162,5 @@ def _millicores(millicores: int) -> str:
     return f"{millicores}m" if millicores % 1000 else str(millicores // 1000)
 
 
-def _hundredths(value: int) -> str:
-    return f"{value / 100:g}"
+def _hundredths(value: int | Fraction) -> str:
+    return f"{float(value / 100):.12g}"
