@@ -105,4 +105,4 @@ class Notices:
 
 
 def _name(pod: NodePod) -> PodVersion:
-    return PodVersion(pod.namespace, pod.name, pod.uid, version="")
+    return PodVersion(pod.namespace, pod.name, pod.uid)

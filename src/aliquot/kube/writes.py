@@ -1,4 +1,4 @@
-"""The writes that the scheduler makes to pods."""
+"""Writes to pods, and events about them."""
 
 import time
 from collections.abc import Mapping
@@ -19,7 +19,11 @@ class PodVersion(NamedTuple):
     namespace: str
     name: str
     uid: str
-    version: str
+    version: str = ""  # empty for a write that any version of the pod may take
+
+    @property
+    def key(self) -> str:
+        return f"{self.namespace}/{self.name}"
 
     @property
     def path(self) -> str:

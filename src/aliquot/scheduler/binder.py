@@ -3,14 +3,13 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
 
 from aliquot.kube import writes
-from aliquot.kube.api import Api, ApiError
+from aliquot.kube.api import ApiError
 from aliquot.manifests.records import binding_annotations
-from aliquot.scheduler.metrics import Metrics
 from aliquot.scheduler.reporter import Reporter
-from aliquot.scheduler.tracker import Tracker, Unbound
+from aliquot.scheduler.shared import Shared
+from aliquot.scheduler.tracker import Unbound
 
 log = logging.getLogger(__name__)
 
@@ -23,14 +22,10 @@ _LONGEST_FENCE_PAUSE = 15.0
 
 
 class Binder:
-    def __init__(
-        self, api: Api, tracker: Tracker, reporter: Reporter, metrics: Metrics, may_write: Callable[[], bool]
-    ) -> None:
-        self._api = api
-        self._tracker = tracker
+    def __init__(self, shared: Shared, reporter: Reporter) -> None:
+        self._shared = shared
+        self._tracker = shared.tracker
         self._reporter = reporter
-        self._metrics = metrics
-        self._may_write = may_write
         self._queue: asyncio.Queue[Unbound] = asyncio.Queue()
         self._outstanding = 0
         self._in_doubt: set[writes.PodVersion] = set()  # Bindings that may yet land
@@ -59,7 +54,7 @@ class Binder:
     async def _work(self, tasks: asyncio.TaskGroup) -> None:
         while True:
             entry = await self._queue.get()
-            if self._tracker.is_current(entry) and self._may_write() and not await self._bind(entry):
+            if self._tracker.is_current(entry) and self._shared.may_write() and not await self._bind(entry):
                 tasks.create_task(self._settle(entry))
             self._outstanding -= 1
             self._reporter.give_way(self._outstanding > 0)
@@ -74,7 +69,7 @@ class Binder:
         started = time.monotonic()
         self._in_doubt.add(entry.ref)
         try:
-            await writes.bind(self._api, entry.ref, placement.node, binding_annotations(placement))
+            await writes.bind(self._shared.api, entry.ref, placement.node, binding_annotations(placement))
         except ApiError as error:
             entry.failures += 1
             # After a conflict the pod may be bound already, by an earlier try of ours.
@@ -88,8 +83,8 @@ class Binder:
             outcome = "bound"
             log.info("bound", extra=details)
             self._reporter.bound(entry.ref, placement)
-        self._metrics.binds.labels(outcome).inc()
-        self._metrics.bind_seconds.observe(time.monotonic() - started)
+        self._shared.metrics.binds.labels(outcome).inc()
+        self._shared.metrics.bind_seconds.observe(time.monotonic() - started)
         if outcome != "unknown":
             self._in_doubt.discard(entry.ref)
         return outcome in ("bound", "refused")
@@ -101,9 +96,9 @@ class Binder:
             await asyncio.sleep(pause)
             if not self._tracker.is_current(entry):
                 break
-            if self._may_write():
+            if self._shared.may_write():
                 try:
-                    await writes.fence(self._api, entry.ref)
+                    await writes.fence(self._shared.api, entry.ref)
                 except ApiError as error:
                     log.warning("fence failed", extra={"pod": entry.pod.key, "error": str(error)})
                     pause = min(2 * pause, _LONGEST_FENCE_PAUSE)

@@ -9,14 +9,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from aliquot.kube.api import NO_ANSWER, Api, ApiError
+from aliquot.kube.api import NO_ANSWER, ApiError
 from aliquot.kube.serving import wait
 from aliquot.kube.writes import BIND_SECONDS
 from aliquot.manifests import kinds, objects
 from aliquot.manifests.claim_objects import ResourceClaim
 from aliquot.manifests.dra.results import Json
 from aliquot.manifests.lenient import decode
-from aliquot.scheduler.tracker import Tracker
+from aliquot.scheduler.shared import Shared
 
 _MOST_WRITES = 12  # for one change
 _CONCURRENT_WRITES = 32
@@ -34,12 +34,11 @@ Step = Callable[[ResourceClaim | None], Write | None]  # the next write that the
 
 
 class ClaimWriter:
-    def __init__(self, api: Api, tracker: Tracker, may_write: Callable[[], bool]) -> None:
+    def __init__(self, shared: Shared) -> None:
         self.in_doubt: set[str] = set()  # claims to which a write may yet land
-        self._api = api
-        self._tracker = tracker
-        self._claims = tracker.state.devices.claims
-        self._may_write = may_write
+        self._shared = shared
+        self._tracker = shared.tracker
+        self._claims = shared.tracker.state.devices.claims
         self._writes = asyncio.Semaphore(_CONCURRENT_WRITES)
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._written_over: dict[str, str] = {}  # the version that the last write named, until another is seen
@@ -70,17 +69,15 @@ class ClaimWriter:
 
     async def _stored_version(self, key: str) -> str:
         try:
-            return decode(
-                await self._api.get(_path(key), seconds=BIND_SECONDS), objects.Object
-            ).metadata.resource_version
+            reply = await self._shared.api.get(_path(key), seconds=BIND_SECONDS)
         except ApiError as error:
             if error.status != 404:
                 raise
             return ""
+        return decode(reply, objects.Object).metadata.resource_version
 
     async def _send(self, key: str, write: Write) -> None:
-        if not self._may_write():
-            raise ApiError(NO_ANSWER, "no longer leading")
+        self._shared.check_may_write()
         path, body = _path(key) + write.subresource, write.body
         if write.method == "POST":
             path = path.rpartition("/")[0]
@@ -105,13 +102,13 @@ class ClaimWriter:
     async def _request(self, method: str, path: str, body: Json) -> None:
         limit, seconds = {"timeout": f"{BIND_SECONDS}s"}, BIND_SECONDS + 1
         try:
-            await self._api.request(method, path, body, params=limit, seconds=seconds)
+            await self._shared.api.request(method, path, body, params=limit, seconds=seconds)
         except ApiError as error:
             if method != "PATCH" or error.status != _INVALID or "field is immutable" not in str(error):
                 raise
             from aliquot.kube.verbatim import patch_claim  # few clusters need protobuf loaded
 
-            await patch_claim(self._api, path, body, limit, seconds)
+            await patch_claim(self._shared.api, path, body, limit, seconds)
 
 
 def _path(key: str) -> str:

@@ -9,7 +9,7 @@ from functools import partial
 import msgspec
 
 from aliquot.kube import writes
-from aliquot.kube.api import NO_ANSWER, Api, ApiError
+from aliquot.kube.api import ApiError
 from aliquot.kube.serving import wait
 from aliquot.manifests.claim_objects import ResourceClaim
 from aliquot.manifests.dra.claims import FINALIZER, wishes
@@ -19,8 +19,9 @@ from aliquot.model.claims import Allocation
 from aliquot.model.times import seconds
 from aliquot.scheduler.claim_writer import ClaimWriter, Write
 from aliquot.scheduler.reporter import Reporter
+from aliquot.scheduler.shared import Shared
 from aliquot.scheduler.sweeper import Sweeper
-from aliquot.scheduler.tracker import Tracker, Unbound
+from aliquot.scheduler.tracker import Unbound
 
 log = logging.getLogger(__name__)
 
@@ -36,25 +37,15 @@ class _Superseded(Exception):
 
 
 class Claimer:
-    def __init__(
-        self,
-        api: Api,
-        tracker: Tracker,
-        reporter: Reporter,
-        writer: ClaimWriter,
-        sweeper: Sweeper,
-        may_write: Callable[[], bool],
-        patience: float,
-    ) -> None:
+    def __init__(self, shared: Shared, reporter: Reporter, writer: ClaimWriter, sweeper: Sweeper) -> None:
         self.busy = 0  # pods whose claims are being written
-        self._api = api
-        self._tracker = tracker
-        self._devices = tracker.state.devices
+        self._shared = shared
+        self._tracker = shared.tracker
         self._reporter = reporter
         self._writer = writer
         self._sweeper = sweeper
-        self._may_write = may_write
-        self._patience = patience
+        self._devices = shared.tracker.state.devices
+        self._patience = shared.settings.wait_seconds
 
     def submit(self, entry: Unbound, bind: Callable[[Unbound], None], tasks: asyncio.TaskGroup) -> None:
         """Called as soon as the placement is decided, while the claims are still those that it was decided on."""
@@ -148,10 +139,9 @@ class Claimer:
         return Write("PATCH", {"status": status}, "/status")
 
     async def _name_on_pod(self, entry: Unbound, status: Json | None) -> None:
-        if not self._may_write():
-            raise ApiError(NO_ANSWER, "no longer leading")
+        self._shared.check_may_write()
         try:
-            await writes.name_extended_claim(self._api, entry.ref, status)
+            await writes.name_extended_claim(self._shared.api, entry.ref, status)
         except ApiError as error:
             if error.status not in (404, 409):  # or else another version of the pod is on its way
                 raise

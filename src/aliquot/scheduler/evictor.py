@@ -8,13 +8,12 @@ from weakref import WeakValueDictionary
 
 from aliquot.cluster.wording import describe_eviction
 from aliquot.kube import writes
-from aliquot.kube.api import NO_ANSWER, Api, ApiError
+from aliquot.kube.api import NO_ANSWER, ApiError
 from aliquot.manifests import native
 from aliquot.model.decisions import Clearance, Decisions, Eviction
 from aliquot.model.pods import Nomination, Placement, Pod, State
-from aliquot.scheduler.metrics import Metrics
 from aliquot.scheduler.reporter import Reporter
-from aliquot.scheduler.tracker import Tracker
+from aliquot.scheduler.shared import Shared
 
 log = logging.getLogger(__name__)
 
@@ -28,14 +27,10 @@ class _Stopped(Exception):
 
 
 class Evictor:
-    def __init__(
-        self, api: Api, tracker: Tracker, reporter: Reporter, metrics: Metrics, may_write: Callable[[], bool]
-    ) -> None:
-        self._api = api
-        self._tracker = tracker
+    def __init__(self, shared: Shared, reporter: Reporter) -> None:
+        self._shared = shared
+        self._tracker = shared.tracker
         self._reporter = reporter
-        self._metrics = metrics
-        self._may_write = may_write
         self._writes = asyncio.Semaphore(_CONCURRENT_WRITES)
         self._pod_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
@@ -54,13 +49,13 @@ class Evictor:
                 [p.pod for p in places.values()], lambda pod: self._nominate(places[pod.uid], clearance)
             )
             pods = [eviction.pod for eviction in victims.values()]
-            await self._for_each(pods, lambda pod: writes.evict(self._api, _ref(pod), dry_run=True))
+            await self._for_each(pods, lambda pod: writes.evict(self._shared.api, _ref(pod), dry_run=True))
             await self._for_each(pods, lambda pod: self._evict(victims[pod.uid], clearance, evicted))
         except _Stopped as stopped:
             log.warning("eviction stopped", extra={"pod": stopped.pod.key, "error": str(stopped.error)})
             refused = stopped.pod.uid if stopped.pod.uid in victims and stopped.error.is_definite else None
             if refused:
-                self._metrics.evictions_refused.inc()
+                self._shared.metrics.evictions_refused.inc()
                 for placement in clearance.nominees[:1]:
                     self._reporter.warn(_ref(placement.pod), "EvictionRefused", f"{stopped.pod.key}: {stopped.error}")
             dropped = self._tracker.engine.abandon(clearance, evicted, refused, time.time())
@@ -75,8 +70,7 @@ class Evictor:
         async def one(pod: Pod) -> None:
             async with self._writes:
                 try:
-                    if not self._may_write():
-                        raise ApiError(NO_ANSWER, "no longer leading")
+                    self._shared.check_may_write()
                     if not failures:
                         await write(pod)
                 except ApiError as error:
@@ -91,26 +85,25 @@ class Evictor:
         record = native.write_nomination(Nomination(placement.node, placement.grants, clearance.expires, moves))
         async with self._lock(placement.pod.uid):
             if self._is_nominated(placement.pod.uid):
-                await writes.nominate(self._api, _ref(placement.pod), placement.node, {native.NOMINATION: record})
+                await writes.nominate(
+                    self._shared.api, _ref(placement.pod), placement.node, {native.NOMINATION: record}
+                )
 
     async def _evict(self, eviction: Eviction, clearance: Clearance, evicted: set[str]) -> None:
         if not all(self._is_nominated(placement.pod.uid) for placement in clearance.nominees):
             raise ApiError(NO_ANSWER, "the pods that it would make way for no longer wait")
-        await writes.evict(self._api, _ref(eviction.pod), dry_run=False)
+        await writes.evict(self._shared.api, _ref(eviction.pod), dry_run=False)
         evicted.add(eviction.pod.uid)
-        message = describe_eviction(eviction)
-        log.info("evicted", extra={"pod": eviction.pod.key, "action": eviction.action.value, "reason": message})
-        self._metrics.evicted(eviction.pod.key, eviction.action.value, message)
-        self._reporter.warn(_ref(eviction.pod), eviction.action.value.title().replace("-", ""), message)
+        self._reporter.evicted(_ref(eviction.pod), eviction.action.value, describe_eviction(eviction))
 
     async def _take_back(self, uids: Iterable[str]) -> None:
         for uid in uids:
             async with self._lock(uid):
                 entry = self._tracker.unbound.get(uid)
-                if entry is None or entry.held is not None or self._is_nominated(uid) or not self._may_write():
+                if entry is None or entry.held is not None or self._is_nominated(uid) or not self._shared.may_write():
                     continue
                 try:
-                    await writes.nominate(self._api, entry.ref, None, {native.NOMINATION: None})
+                    await writes.nominate(self._shared.api, entry.ref, None, {native.NOMINATION: None})
                 except ApiError as error:
                     log.warning("nomination not cleared", extra={"pod": entry.pod.key, "error": str(error)})
 
@@ -124,4 +117,4 @@ class Evictor:
 
 
 def _ref(pod: Pod) -> writes.PodVersion:
-    return writes.PodVersion(pod.namespace, pod.name, pod.uid, version="")
+    return writes.PodVersion(pod.namespace, pod.name, pod.uid)

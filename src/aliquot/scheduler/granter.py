@@ -5,14 +5,13 @@ As with a Binding, the write names the pod's version, and the cards are held unt
 
 import asyncio
 import logging
-from collections.abc import Callable
 
 from aliquot.kube import writes
-from aliquot.kube.api import Api, ApiError
+from aliquot.kube.api import ApiError
 from aliquot.manifests.records import binding_annotations
 from aliquot.model.pods import Placement, Pod, State
 from aliquot.scheduler.reporter import Reporter
-from aliquot.scheduler.tracker import Tracker
+from aliquot.scheduler.shared import Shared
 
 log = logging.getLogger(__name__)
 
@@ -21,14 +20,10 @@ _RETRY_SECONDS = 2.0
 
 
 class Granter:
-    def __init__(
-        self, api: Api, tracker: Tracker, reporter: Reporter, exempt: frozenset[str], may_write: Callable[[], bool]
-    ) -> None:
-        self._api = api
-        self._tracker = tracker
+    def __init__(self, shared: Shared, reporter: Reporter) -> None:
+        self._shared = shared
+        self._tracker = shared.tracker
         self._reporter = reporter
-        self._exempt = exempt
-        self._may_write = may_write
         self._held: dict[writes.PodVersion, Pod] = {}
         self._in_doubt: set[writes.PodVersion] = set()
 
@@ -37,13 +32,14 @@ class Granter:
         return not self._in_doubt
 
     async def run(self) -> None:
+        exempt = self._shared.settings.exempt_namespaces
         while True:
-            wanting = {ref for ref in self._tracker.ungranted.values() if ref.namespace in self._exempt}
+            wanting = {ref for ref in self._tracker.ungranted.values() if ref.namespace in exempt}
             self._in_doubt &= wanting
             self._held = {ref: pod for ref, pod in self._held.items() if ref in wanting}
             for ref in sorted(wanting):
                 is_due = ref in self._in_doubt or (ref not in self._held and self._hold(ref, wanting))
-                if is_due and self._may_write():
+                if is_due and self._shared.may_write():
                     await self._write(ref)
             await asyncio.sleep(_RETRY_SECONDS if self._in_doubt else _LOOK_SECONDS)
 
@@ -67,7 +63,7 @@ class Granter:
         details = {"pod": placement.pod.key, "node": placement.node}
         self._in_doubt.add(ref)
         try:
-            await writes.annotate(self._api, ref, binding_annotations(placement))
+            await writes.annotate(self._shared.api, ref, binding_annotations(placement))
         except ApiError as error:
             log.warning("grant failed", extra={**details, "error": str(error)})
         else:

@@ -23,5 +23,5 @@ async def report_lost_servers(tracker: Tracker, reporter: Reporter) -> None:
                 lost.add(pod.uid)
                 if pod.uid not in told:
                     message = f"Its remote server, {name}, {cause}. The pod must be replaced to get another"
-                    reporter.warn(PodVersion(pod.namespace, pod.name, pod.uid, ""), "RemoteServerLost", message)
+                    reporter.warn(PodVersion(pod.namespace, pod.name, pod.uid), "RemoteServerLost", message)
         told = lost

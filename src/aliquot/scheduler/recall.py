@@ -3,14 +3,13 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
 
 from aliquot.kube import writes
-from aliquot.kube.api import Api, ApiError
+from aliquot.kube.api import ApiError
 from aliquot.manifests import native
-from aliquot.scheduler.metrics import AGENT_REFUSED, Metrics
+from aliquot.scheduler.metrics import AGENT_REFUSED
 from aliquot.scheduler.reporter import Reporter
-from aliquot.scheduler.tracker import Tracker
+from aliquot.scheduler.shared import Shared
 
 log = logging.getLogger(__name__)
 
@@ -19,33 +18,27 @@ _RETRY_SECONDS = 10.0
 
 
 class Recall:
-    def __init__(
-        self, api: Api, tracker: Tracker, reporter: Reporter, metrics: Metrics, may_write: Callable[[], bool]
-    ) -> None:
-        self._api = api
-        self._marked = tracker.refused
+    def __init__(self, shared: Shared, reporter: Reporter) -> None:
+        self._shared = shared
         self._reporter = reporter
-        self._metrics = metrics
-        self._may_write = may_write
 
     async def run(self) -> None:
+        marked = self._shared.tracker.refused
         tried: dict[str, float] = {}  # by pod UID
         while True:
             tried = {uid: moment for uid, moment in tried.items() if time.monotonic() < moment + _RETRY_SECONDS}
-            for uid in self._marked.keys() - tried.keys():
-                if uid in self._marked and self._may_write():
+            for uid in marked.keys() - tried.keys():
+                if uid in marked and self._shared.may_write():
                     tried[uid] = time.monotonic()
-                    await self._evict(*self._marked[uid])
+                    await self._evict(*marked[uid])
             await asyncio.sleep(_LOOK_SECONDS)
 
     async def _evict(self, pod: writes.PodVersion, refused: native.Refused) -> None:
-        key, message = f"{pod.namespace}/{pod.name}", f"{refused.reason}: {refused.message}"
         try:
-            await writes.evict(self._api, pod, dry_run=False)
+            await writes.evict(self._shared.api, pod, dry_run=False)
         except ApiError as error:
-            self._metrics.evictions_refused.inc(error.is_definite)
-            log.warning("eviction stopped", extra={"pod": key, "error": str(error)})
+            self._shared.metrics.evictions_refused.inc(error.is_definite)
+            log.warning("eviction stopped", extra={"pod": pod.key, "error": str(error)})
         else:
-            log.info("evicted", extra={"pod": key, "action": AGENT_REFUSED, "reason": message})
-            self._metrics.evicted(key, AGENT_REFUSED, message)
-            self._reporter.warn(pod, "AgentRefused", f"Evicted, since the node will not start it. {message}")
+            message = f"Evicted, since the node will not start it. {refused.reason}: {refused.message}"
+            self._reporter.evicted(pod, AGENT_REFUSED, message)

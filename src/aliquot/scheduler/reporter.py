@@ -5,17 +5,17 @@ import contextlib
 import logging
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from aliquot.cluster.wording import describe, describe_placement
 from aliquot.kube import writes
-from aliquot.kube.api import Api, ApiError
+from aliquot.kube.api import ApiError
 from aliquot.manifests.objects import Condition
 from aliquot.model.pods import Placement
 from aliquot.model.refusals import Reason
-from aliquot.scheduler.metrics import Metrics
-from aliquot.scheduler.tracker import Tracker, Unbound
+from aliquot.scheduler.shared import Shared
+from aliquot.scheduler.tracker import Unbound
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +39,9 @@ class _Event(NamedTuple):
 
 
 class Reporter:
-    def __init__(self, api: Api, tracker: Tracker, metrics: Metrics, may_write: Callable[[], bool]) -> None:
-        self._api = api
-        self._tracker = tracker
-        self._metrics = metrics
-        self._may_write = may_write
+    def __init__(self, shared: Shared) -> None:
+        self._shared = shared
+        self._tracker = shared.tracker
         self._conditions: dict[str, Condition] = {}  # to be written, by pod UID
         self._retry_at: dict[str, float] = {}  # pods whose condition could not be written
         self._warnings: deque[_Event] = deque(maxlen=_MOST_EVENTS)
@@ -62,6 +60,11 @@ class Reporter:
     def bound(self, pod: writes.PodVersion, placement: Placement) -> None:
         self.notify(pod, "Scheduled", describe_placement(placement))
 
+    def evicted(self, pod: writes.PodVersion, action: str, message: str) -> None:
+        log.info("evicted", extra={"pod": pod.key, "action": action, "reason": message})
+        self._shared.metrics.evicted(pod.key, action, message)
+        self.warn(pod, action.title().replace("-", ""), message)
+
     def notify(self, pod: writes.PodVersion, reason: str, message: str) -> None:
         self._notices.append(_Event(pod, reason, message))
         self._work.set()
@@ -73,9 +76,9 @@ class Reporter:
     def count_pending(self) -> None:
         unbound = self._tracker.unbound
         counts = Counter(self._reasons.get(uid, "NotTried") for uid, entry in unbound.items() if entry.held is None)
-        self._metrics.pending.clear()
+        self._shared.metrics.pending.clear()
         for reason, count in counts.items():
-            self._metrics.pending.labels(reason).set(count)
+            self._shared.metrics.pending.labels(reason).set(count)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -158,14 +161,14 @@ class Reporter:
             await asyncio.sleep(started + wrote / _WRITES_PER_SECOND - time.monotonic())
 
     async def _write_one(self) -> bool:
-        if not self._may_write():
+        if not self._shared.may_write():
             return True
         if self._conditions and not self._warnings:
             uid = next(iter(self._conditions))
             return await self._write_condition(uid, self._conditions.pop(uid))
         if events := self._warnings or self._notices:
             pod, reason, message = events.popleft()
-            await writes.record_event(self._api, pod, reason, message, warning=events is self._warnings)
+            await writes.record_event(self._shared.api, pod, reason, message, warning=events is self._warnings)
         return True
 
     async def _write_condition(self, uid: str, condition: Condition) -> bool:
@@ -174,7 +177,7 @@ class Reporter:
             return False
         first = entry.condition is None or entry.condition.status != "False"
         try:
-            await writes.mark_unscheduled(self._api, entry.ref, condition.reason, condition.message, first=first)
+            await writes.mark_unscheduled(self._shared.api, entry.ref, condition.reason, condition.message, first=first)
         except ApiError as error:
             self._retry_at[uid] = time.monotonic() + (0 if error.status == 409 else _RETRY_SECONDS)
             raise

@@ -44,13 +44,14 @@ class Service:
                 await self._stand_for_election(api, stop)
         log.info("stopped")
 
-    def _dashboard(self, api: Api) -> AbstractAsyncContextManager[str | None]:
-        def leading() -> Tracker | None:
-            return self._term.tracker if self._term is not None and self._term.deciding else None
+    def _leading(self) -> Tracker | None:
+        return self._term.tracker if self._term and self._term.deciding else None
 
+    def _dashboard(self, api: Api) -> AbstractAsyncContextManager[str | None]:
         if not self._settings.dashboard:
             return nullcontext()
-        return serving_dashboard(Feed(api, self._settings, self._metrics, leading), self._settings.dashboard_listen)
+        feed = Feed(api, self._settings, self._metrics, self._leading)
+        return serving_dashboard(feed, self._settings.dashboard_listen)
 
     async def _stand_for_election(self, api: Api, stop: asyncio.Event) -> None:
         campaign = asyncio.create_task(self._campaign.run())
@@ -76,7 +77,7 @@ class Service:
 
     async def _ready(self, _: web.Request) -> web.Response:
         """A standby is ready, or a rolling update would wait for it for ever."""
-        if self._term is not None and self._term.deciding:
+        if self._leading():
             return web.Response(text="leading\n")
         if self._term is None and self._campaign.standing_by:
             return web.Response(text="standby\n")
@@ -87,6 +88,6 @@ class Service:
         books = Books()
         if self._term is not None and self._term.deciding:
             self._term.reporter.count_pending()
-            books = Books.of(self._term.engine)
+            books = Books.of(self._term.tracker.engine)
         make_page = partial(books.page, hami=self._settings.hami_metrics)
         return await metrics_page(request, make_page, self._metrics.registry)

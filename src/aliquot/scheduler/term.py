@@ -22,6 +22,7 @@ from aliquot.scheduler.queue_status import QueueStatus
 from aliquot.scheduler.recall import Recall
 from aliquot.scheduler.reporter import Reporter
 from aliquot.scheduler.settings import Settings
+from aliquot.scheduler.shared import Shared
 from aliquot.scheduler.sweeper import Sweeper
 from aliquot.scheduler.tracker import Tracker
 from aliquot.scheduler.volume_binder import VolumeBinder
@@ -37,28 +38,19 @@ _LONGEST_STOP_SECONDS = 30.0
 class Term:
     def __init__(self, api: Api, settings: Settings, metrics: Metrics, tenure: Tenure) -> None:
         self.deciding = False
-        self._api = api
-        self._metrics = metrics
         self._tenure = tenure
         self._stopping = False
         self._overdue_at = math.inf
-        self._half_life = settings.usage_half_life
-        self.engine = Engine(settings.options)
-        self._tracker = Tracker(self.engine, settings.names)
-        self.reporter = Reporter(api, self._tracker, metrics, self._may_write)
-        self._binder = Binder(api, self._tracker, self.reporter, metrics, self._may_write)
-        self._claims = ClaimWriter(api, self._tracker, self._may_write)
-        self._sweeper = Sweeper(self._tracker, self._claims)
-        self._claimer = Claimer(
-            api, self._tracker, self.reporter, self._claims, self._sweeper, self._may_write, settings.wait_seconds
-        )
-        self._volumes = VolumeBinder(api, self._tracker, self.reporter, self._may_write, settings.wait_seconds)
-        self._granter = Granter(api, self._tracker, self.reporter, settings.exempt_namespaces, self._may_write)
-        self._evictor = Evictor(api, self._tracker, self.reporter, metrics, self._may_write)
-
-    @property
-    def tracker(self) -> Tracker:
-        return self._tracker
+        self.tracker = Tracker(Engine(settings.options), settings.names)
+        self._shared = shared = Shared(api, settings, self.tracker, metrics, self._may_write)
+        self.reporter = reporter = Reporter(shared)
+        self._binder = Binder(shared, reporter)
+        self._claims = ClaimWriter(shared)
+        self._sweeper = Sweeper(self.tracker, self._claims)
+        self._claimer = Claimer(shared, reporter, self._claims, self._sweeper)
+        self._volumes = VolumeBinder(shared, reporter)
+        self._granter = Granter(shared, reporter)
+        self._evictor = Evictor(shared, reporter)
 
     @property
     def is_stuck(self) -> bool:
@@ -79,9 +71,9 @@ class Term:
                 work.cancel()
         finally:
             self.deciding = False
-            self._tracker.close()
-            self._metrics.leader.set(0)
-            self._metrics.pending.clear()
+            self.tracker.close()
+            self._shared.metrics.leader.set(0)
+            self._shared.metrics.pending.clear()
         settled = self._binder.nothing_in_doubt and self._granter.nothing_in_doubt and not self._claims.in_doubt
         return settled and self._forerunner_seconds() <= 0
 
@@ -94,8 +86,8 @@ class Term:
 
     async def _work(self) -> None:
         await asyncio.sleep(self._forerunner_seconds())
-        tracker = self._tracker
-        watches = Watches(self._api, tracker)
+        tracker = self.tracker
+        watches = Watches(self._shared.api, tracker)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(watches.run())
             await watches.synced.wait()
@@ -104,16 +96,17 @@ class Term:
             tasks.create_task(self._sweeper.run())
             tasks.create_task(self._granter.run())
             tasks.create_task(self.reporter.run())
-            tasks.create_task(QueueStatus(self._api, tracker, self._half_life, self._may_write).run())
-            tasks.create_task(Recall(self._api, tracker, self.reporter, self._metrics, self._may_write).run())
+            tasks.create_task(QueueStatus(self._shared).run())
+            tasks.create_task(Recall(self._shared, self.reporter).run())
             tasks.create_task(report_lost_servers(tracker, self.reporter))
             self.deciding = True
-            self._metrics.leader.set(1)
+            self._shared.metrics.leader.set(1)
             log.info("scheduling", extra={"pods": len(tracker.engine.pods), "waiting": len(tracker.unbound)})
             await self._decide(tasks)
 
     async def _decide(self, tasks: asyncio.TaskGroup) -> None:
-        tracker, engine = self._tracker, self._tracker.engine
+        tracker, engine = self.tracker, self.tracker.engine
+        # A placement's claims are written first, then its volumes are bound, and then the pod is.
         bind = partial(self._volumes.submit, then=self._binder.submit, tasks=tasks)
         while True:
             tracker.catch_up()
@@ -123,7 +116,7 @@ class Term:
             elif not engine.is_busy(time.time()):
                 await wait(tracker.changed, (engine.next_alarm or math.inf) - time.time())
             else:
-                with self._metrics.cycle_seconds.time():
+                with self._shared.metrics.cycle_seconds.time():
                     entries, decisions = tracker.decide(_JOBS_PER_CYCLE)
                 for entry in entries:
                     self._claimer.submit(entry, bind, tasks)

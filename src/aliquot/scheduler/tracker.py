@@ -127,7 +127,7 @@ class Tracker:
             self._forget(meta.uid)
             self._log_problems(meta, kinds.POD, problems)
             if pod.state is State.RUNNING and (mark := native.read_refused(meta.annotations, meta.uid)):
-                self.refused[meta.uid] = PodVersion(meta.namespace, meta.name, meta.uid, version=""), mark
+                self.refused[meta.uid] = PodVersion(meta.namespace, meta.name, meta.uid), mark
             if phase == "Pending" and pod.askers and not has_record(meta.annotations):
                 self.ungranted[meta.uid] = PodVersion(meta.namespace, meta.name, meta.uid, meta.resource_version)
             self.state.offer(pod)

@@ -5,11 +5,12 @@ import logging
 import time
 from collections.abc import Callable
 
-from aliquot.kube.api import NO_ANSWER, Api, ApiError
+from aliquot.kube.api import ApiError
 from aliquot.manifests import kinds, volumes
 from aliquot.model.filters import reaches
 from aliquot.scheduler.reporter import Reporter
-from aliquot.scheduler.tracker import Tracker, Unbound
+from aliquot.scheduler.shared import Shared
+from aliquot.scheduler.tracker import Unbound
 
 log = logging.getLogger(__name__)
 
@@ -22,15 +23,12 @@ class _Failed(Exception):
 
 
 class VolumeBinder:
-    def __init__(
-        self, api: Api, tracker: Tracker, reporter: Reporter, may_write: Callable[[], bool], patience: float
-    ) -> None:
-        self._api = api
-        self._tracker = tracker
-        self._known = tracker.state.volumes
+    def __init__(self, shared: Shared, reporter: Reporter) -> None:
+        self._shared = shared
+        self._tracker = shared.tracker
         self._reporter = reporter
-        self._may_write = may_write
-        self._patience = patience
+        self._known = shared.tracker.state.volumes
+        self._patience = shared.settings.wait_seconds
         self._writes = asyncio.Semaphore(_CONCURRENT_WRITES)
 
     def submit(self, entry: Unbound, then: Callable[[Unbound], None], tasks: asyncio.TaskGroup) -> None:
@@ -106,10 +104,9 @@ class VolumeBinder:
     async def _patch(self, path: str, version: str, notes: dict[str, str], rest: dict[str, object]) -> bool:
         """False if the object has changed meanwhile."""
         async with self._writes:
-            if not self._may_write():
-                raise ApiError(NO_ANSWER, "no longer leading")
+            self._shared.check_may_write()
             try:
-                await self._api.request(
+                await self._shared.api.request(
                     "PATCH", path, {"metadata": {"resourceVersion": version, "annotations": notes}} | rest
                 )
             except ApiError as error:
