@@ -123,8 +123,10 @@ def test_an_eviction_refused_by_a_budget_evicts_nobody(teams, proxy, start_sched
 
 def test_no_evictions(teams, start_scheduler):
     borrowed(teams)
-    teams.create(asking("p", "b"))
+    mark = {"version": 1, "uid": teams.pod("a-0")["metadata"]["uid"], "reason": "Overfill", "message": "no room"}
+    teams.request("PATCH", f"{PODS}/a-0", {"metadata": {"annotations": {"aliquot.io/refused": json.dumps(mark)}}})
     start_scheduler(teams, "--no-evictions")
+    teams.create(asking("p", "b"))
     assert (teams.condition("p")["reason"], leaving(teams)) == ("Unschedulable", [])
 
 

@@ -97,7 +97,8 @@ class Term:
             tasks.create_task(self._granter.run())
             tasks.create_task(self.reporter.run())
             tasks.create_task(QueueStatus(self._shared).run())
-            tasks.create_task(Recall(self._shared, self.reporter).run())
+            if self._shared.settings.options.evictions:
+                tasks.create_task(Recall(self._shared, self.reporter).run())
             tasks.create_task(report_lost_servers(tracker, self.reporter))
             self.deciding = True
             self._shared.metrics.leader.set(1)
