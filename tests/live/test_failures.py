@@ -122,6 +122,36 @@ def test_a_binding_in_doubt_is_fenced_before_its_room_is_reused(cluster, proxy, 
     assert (late["code"], list(cluster.bound())) == (409, ["urgent"])
 
 
+@pytest.mark.parametrize("write", ["condition", "nomination"])
+def test_no_binding_is_sent_for_a_version_that_a_write_of_ours_has_replaced(cluster, proxy, start_scheduler, write):
+    cluster.create(node("a", 16000), pod("old", gpu=1, on="a"))
+    if write == "nomination":  # it is promised the room of a pod that is leaving
+        cluster.request("DELETE", f"{PODS}/old?gracePeriodSeconds=600")
+    status = proxy.inject("/p/status", hold=True)
+    cluster.create(pod("p", gpu=1))
+    scheduler = start_scheduler(proxy)
+    assert status.reached.wait(30)
+    assert (b"nominatedNodeName" in status.bodies[0]) == (write == "nomination")
+    # The scheduler hears of a new node, and not yet of its own write.
+    proxy.stalled = "/pods?"
+    status.release.set()
+    eventually(lambda: status.replies and (write == "nomination" or cluster.events("p")))
+    cluster.create(node("b", 16000))
+    eventually(lambda: scheduler.scrape().one("aliquot_gpu_granted_containers", node="b") == 1)
+    proxy.stalled = None
+    cluster.grants("p")
+    assert len([line for line in proxy.requests if "/binding" in line]) == 1
+
+
+def test_a_write_of_ours_that_hangs_does_not_hold_up_the_binding(cluster, proxy, start_scheduler):
+    status = proxy.inject("/p/status", hold=True)
+    cluster.create(pod("p", gpu=1))
+    start_scheduler(proxy)
+    assert status.reached.wait(30)
+    cluster.create(node("a", 16000))
+    eventually(cluster.bound, seconds=20)  # the write would be given up after 30
+
+
 def test_what_happens_while_a_watch_is_lost_is_found_by_a_new_list(cluster, proxy, start_scheduler):
     cluster.create(node("a", 16000), node("b", 16000), pod("old", gpu=1, on="a"), pod("wide", gpu=2))
     start_scheduler(proxy)

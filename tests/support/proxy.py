@@ -37,6 +37,7 @@ class Proxy:
         self.requests = []
         self.watches_flow = threading.Event()
         self.watches_flow.set()
+        self.stalled = None  # watches whose URL contains this pass nothing on meanwhile
         self._plane = plane
         self._faults = []
         self._watches = set()
@@ -119,6 +120,8 @@ class Proxy:
             async for chunk in reply.content.iter_any():
                 if not self.watches_flow.is_set():
                     await asyncio.to_thread(self.watches_flow.wait)
+                while self.stalled and self.stalled in str(request.rel_url):  # noqa: ASYNC110
+                    await asyncio.sleep(0.05)
                 await response.write(chunk)
         self._watches.discard(asyncio.current_task())
         return response

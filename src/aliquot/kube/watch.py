@@ -57,6 +57,14 @@ _decode_head = msgspec.json.Decoder(_Head).decode
 _decode_event = msgspec.json.Decoder(_Event).decode
 
 
+def version_of(reply: bytes) -> str:
+    """The resourceVersion of the object that a request returned."""
+    try:
+        return _decode_head(reply).metadata.resource_version
+    except msgspec.DecodeError as error:
+        raise ApiError(NO_ANSWER, f"not a Kubernetes object: {error}") from None
+
+
 async def pages(api: Api, collection: Collection, size: int = _PAGE) -> AsyncIterator[Page]:
     """With no resourceVersion, the list is consistent: it shows every write that was done before it began."""
     params = {"limit": str(size), "fieldSelector": collection.field_selector}

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from aliquot.kube.api import Api, ApiError, pod_path
+from aliquot.kube.watch import version_of
 from aliquot.model.times import timestamp
 
 # The API server abandons a Binding after this long, which bounds how late one can land.
@@ -58,18 +59,19 @@ async def annotate(api: Api, pod: PodVersion, annotations: Mapping[str, str]) ->
     await api.request("PATCH", pod.path, patch, params={"timeout": f"{BIND_SECONDS}s"}, seconds=BIND_SECONDS + 1)
 
 
-async def mark_unscheduled(api: Api, pod: PodVersion, reason: str, message: str, *, first: bool) -> None:
+async def mark_unscheduled(api: Api, pod: PodVersion, reason: str, message: str, *, first: bool) -> str:
+    """Returns the pod's version after it."""
     condition = {"type": "PodScheduled", "status": "False", "reason": reason, "message": message}
     if first:
         condition["lastTransitionTime"] = now()
     patch = {"metadata": pod.preconditions, "status": {"conditions": [condition]}}
-    await api.request("PATCH", f"{pod.path}/status", patch)
+    return version_of(await api.request("PATCH", f"{pod.path}/status", patch))
 
 
-async def nominate(api: Api, pod: PodVersion, node: str | None, annotations: Mapping[str, str | None]) -> None:
-    """With None, take it back. The pod's version does not matter, but it must be the same pod."""
+async def nominate(api: Api, pod: PodVersion, node: str | None, annotations: Mapping[str, str | None]) -> str:
+    """With None, take it back. Any version of the same pod will do. Returns its version after it."""
     patch = {"metadata": {"uid": pod.uid, "annotations": annotations}, "status": {"nominatedNodeName": node}}
-    await api.request("PATCH", f"{pod.path}/status", patch)
+    return version_of(await api.request("PATCH", f"{pod.path}/status", patch))
 
 
 async def name_extended_claim(api: Api, pod: PodVersion, status: object) -> None:

@@ -17,6 +17,7 @@ CONCURRENT_BINDS = 32
 # Deciding far ahead of the API server would only make decisions stale, and latecomers of high priority wait.
 _MOST_OUTSTANDING = 4 * CONCURRENT_BINDS
 _CONFLICT = 409
+_OWN_WRITE_SECONDS = 0.25  # the longest that a Binding waits for a condition or nomination of its pod to land
 _FENCE_AFTER_SECONDS = 0.5
 _LONGEST_FENCE_PAUSE = 15.0
 
@@ -54,7 +55,11 @@ class Binder:
     async def _work(self, tasks: asyncio.TaskGroup) -> None:
         while True:
             entry = await self._queue.get()
-            if self._tracker.is_current(entry) and self._shared.may_write() and not await self._bind(entry):
+            if entry.own_writes:
+                await asyncio.wait(entry.own_writes, timeout=_OWN_WRITE_SECONDS)
+            # An outdated Binding could only conflict. The pod is placed again, first in line, once the watch shows it.
+            is_due = self._tracker.is_current(entry) and not entry.is_outdated and self._shared.may_write()
+            if is_due and not await self._bind(entry):
                 tasks.create_task(self._settle(entry))
             self._outstanding -= 1
             self._reporter.give_way(self._outstanding > 0)

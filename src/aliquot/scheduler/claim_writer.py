@@ -11,11 +11,11 @@ from weakref import WeakValueDictionary
 
 from aliquot.kube.api import NO_ANSWER, ApiError
 from aliquot.kube.serving import wait
+from aliquot.kube.watch import version_of
 from aliquot.kube.writes import BIND_SECONDS
-from aliquot.manifests import kinds, objects
+from aliquot.manifests import kinds
 from aliquot.manifests.claim_objects import ResourceClaim
 from aliquot.manifests.dra.results import Json
-from aliquot.manifests.lenient import decode
 from aliquot.scheduler.shared import Shared
 
 _MOST_WRITES = 12  # for one change
@@ -69,12 +69,11 @@ class ClaimWriter:
 
     async def _stored_version(self, key: str) -> str:
         try:
-            reply = await self._shared.api.get(_path(key), seconds=BIND_SECONDS)
+            return version_of(await self._shared.api.get(_path(key), seconds=BIND_SECONDS))
         except ApiError as error:
             if error.status != 404:
                 raise
             return ""
-        return decode(reply, objects.Object).metadata.resource_version
 
     async def _send(self, key: str, write: Write) -> None:
         self._shared.check_may_write()

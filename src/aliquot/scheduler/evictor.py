@@ -14,6 +14,7 @@ from aliquot.model.decisions import Clearance, Decisions, Eviction
 from aliquot.model.pods import Nomination, Placement, Pod, State
 from aliquot.scheduler.reporter import Reporter
 from aliquot.scheduler.shared import Shared
+from aliquot.scheduler.tracker import Unbound
 
 log = logging.getLogger(__name__)
 
@@ -83,11 +84,10 @@ class Evictor:
     async def _nominate(self, placement: Placement, clearance: Clearance) -> None:
         moves = clearance.moves if placement is clearance.nominees[0] else ()
         record = native.write_nomination(Nomination(placement.node, placement.grants, clearance.expires, moves))
-        async with self._lock(placement.pod.uid):
-            if self._is_nominated(placement.pod.uid):
-                await writes.nominate(
-                    self._shared.api, _ref(placement.pod), placement.node, {native.NOMINATION: record}
-                )
+        uid = placement.pod.uid
+        async with self._lock(uid):
+            if self._is_nominated(uid) and (entry := self._tracker.unbound.get(uid)):
+                await self._write_nomination(entry, placement.node, record)
 
     async def _evict(self, eviction: Eviction, clearance: Clearance, evicted: set[str]) -> None:
         if not all(self._is_nominated(placement.pod.uid) for placement in clearance.nominees):
@@ -103,9 +103,12 @@ class Evictor:
                 if entry is None or entry.held is not None or self._is_nominated(uid) or not self._shared.may_write():
                     continue
                 try:
-                    await writes.nominate(self._shared.api, entry.ref, None, {native.NOMINATION: None})
+                    await self._write_nomination(entry, None, None)
                 except ApiError as error:
                     log.warning("nomination not cleared", extra={"pod": entry.pod.key, "error": str(error)})
+
+    async def _write_nomination(self, entry: Unbound, node: str | None, record: str | None) -> None:
+        await entry.write(writes.nominate(self._shared.api, entry.ref, node, {native.NOMINATION: record}))
 
     def _lock(self, uid: str) -> asyncio.Lock:
         """Keeps the writes of one pod's nomination in order."""

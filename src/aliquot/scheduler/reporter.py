@@ -176,8 +176,9 @@ class Reporter:
         if entry is None or entry.held is not None or _is_said(entry, condition):
             return False
         first = entry.condition is None or entry.condition.status != "False"
+        change = writes.mark_unscheduled(self._shared.api, entry.ref, condition.reason, condition.message, first=first)
         try:
-            await writes.mark_unscheduled(self._shared.api, entry.ref, condition.reason, condition.message, first=first)
+            await entry.write(change)
         except ApiError as error:
             self._retry_at[uid] = time.monotonic() + (0 if error.status == 409 else _RETRY_SECONDS)
             raise

@@ -7,6 +7,7 @@ that Binding has either landed or never can, and the pod as seen is the truth. U
 import asyncio
 import logging
 import time
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
@@ -47,10 +48,23 @@ class Unbound:
     failures: int = 0
     failure: str = ""  # why its last Binding failed, until it is tried again
     resting: asyncio.TimerHandle | None = None  # set while it is kept from the engine
+    own_writes: tuple[asyncio.Future[None], ...] = ()  # conditions and nominations that are on their way to it
+    is_outdated: bool = False  # one of those has made a version that the watch has yet to show
 
     @property
     def backoff(self) -> float:
         return float(min(_FIRST_BACKOFF * 2 ** min(self.failures - 1, 16), _LONGEST_BACKOFF))
+
+    async def write(self, change: Awaitable[str]) -> None:
+        """Make a write that would defeat a Binding of this version. `change` returns the version that it leaves."""
+        done: asyncio.Future[None] = asyncio.Future()
+        self.own_writes += (done,)
+        try:
+            if await change != self.ref.version:
+                self.is_outdated = True
+        finally:
+            self.own_writes = tuple(other for other in self.own_writes if other is not done)
+            done.set_result(None)
 
 
 class Tracker:
