@@ -64,7 +64,8 @@ class Credentials:
         settings.host = ""
         try:
             await self._load(settings)
-            tls_files = (settings.ssl_ca_cert, settings.cert_file, settings.key_file)
+            paths = (settings.ssl_ca_cert, settings.cert_file, settings.key_file)
+            tls_files = [path and Path(path).read_bytes() for path in paths]  # noqa: ASYNC240
             if tls_files != self._tls_files:  # a new context would also mean new connections
                 self.tls, self._tls_files = _tls_context(settings), tls_files
         except Exception as error:  # the library lets whatever a bad file causes escape
