@@ -50,7 +50,10 @@ CUresult card_of_location(const struct cu_location *location, int *card) {
 /* Not through cuStreamGetDevice, which old drivers lack and which ruins a capture on that stream. */
 CUresult device_of_stream(CUstream stream, CUdevice *device) {
     CUcontext context;
+    void *green_context;
     CUresult result = DRIVER(cuStreamGetCtx)(stream, &context);
+    if (result == CUDA_NOT_SUPPORTED) /* the stream is a green context's, which only the newer call knows */
+        result = DRIVER(cuStreamGetCtx_v2)(stream, &context, &green_context);
     if (result != CUDA_SUCCESS)
         return result;
     const struct device *known = process()->devices;

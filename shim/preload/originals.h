@@ -38,7 +38,7 @@
 #define CUDA_QUERIES(X)                                                                                                \
     X(cuDeviceGetAttribute) X(cuDeviceGetUuid) X(cuDeviceGetUuid_v2) X(cuDevicePrimaryCtxGetState)                     \
     X(cuCtxGetCurrent) X(cuCtxGetDevice) X(cuCtxPushCurrent_v2) X(cuCtxPopCurrent_v2)                                  \
-    X(cuStreamGetCtx) X(cuStreamIsCapturing) X(cuThreadExchangeStreamCaptureMode)                                      \
+    X(cuStreamGetCtx) X(cuStreamGetCtx_v2) X(cuStreamIsCapturing) X(cuThreadExchangeStreamCaptureMode)                 \
     X(cuMemPoolGetAttribute) X(cuDeviceGetGraphMemAttribute)                                                           \
     X(cuGraphGetNodes) X(cuGraphNodeGetType) X(cuGraphChildGraphNodeGetGraph) X(cuGraphMemAllocNodeGetParams)
 

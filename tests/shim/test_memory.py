@@ -10,7 +10,7 @@ from aliquot.agent.policy_file import write_policy
 from aliquot.sandbox.driver import CONTEXT_BYTES
 from aliquot.selftest import routes
 from aliquot.selftest.cuda import OUT, OUT_OF_MEMORY, CudaError, Out
-from aliquot.selftest.routes import STEP, allocation_node, placement
+from aliquot.selftest.routes import STEP, placement
 from tests.support.gpus import LIMIT, MIB, ROOM, UUIDS, error_of, is_refused, run
 
 BYTE, FLOAT = 0x01, 0x20
@@ -237,6 +237,14 @@ def test_a_destroyed_pool_lasts_until_its_last_free(worker, held):
     assert held() == 0
 
 
+def test_a_stream_of_a_green_context_allocates_under_the_limit(worker, held):
+    green = worker.call("cuGreenCtxCreate", OUT, 0, 0, 1)
+    stream = worker.call("cuGreenCtxStreamCreate", OUT, green, 1, 0)
+    worker.call("cuMemAllocAsync", OUT, STEP, stream)
+    assert held() == STEP
+    assert is_refused(worker.call, "cuMemAllocAsync", OUT, ROOM, stream)
+
+
 def test_a_capture_takes_nothing_until_it_runs_and_outlives_the_shims_questions(worker, held):
     routes.default_pool(worker, 1)
     stream = worker.call("cuStreamCreate", OUT, 0)
@@ -260,7 +268,7 @@ def test_a_node_larger_than_the_limit_is_refused(symbol, worker, held):
     graph = worker.call("cuGraphCreate", OUT, 0)
 
     def add(size):
-        node = allocation_node(size)
+        node = Out(placement() + struct.pack("4Q", 0, 0, size, 0))
         what = node if "Mem" in symbol else Out(struct.pack("i12x", 10) + node.content + bytes(120))
         worker.call(symbol, OUT, graph, 0, *([0] if "_v" in symbol else []), 0, what)
 

@@ -1,13 +1,15 @@
 """NVIDIA's own libcuda answers lookups with no GPU. So the list of hooks can be checked against the real thing."""
 
 import re
+import sys
+from pathlib import Path
 
 import pytest
 
 from aliquot.agent.libraries import stand_in_folder
 from aliquot.sandbox.programs import install
 from tests.support.conda import installed
-from tests.support.gpus import compare_lookups, exports, hooks
+from tests.support.gpus import compare_lookups, exports, hooks, run
 
 SUSPECT = re.compile("Alloc|Create|Launch|Instantiate|Import|Upload|AddNode|Retain|Map|OpenMem")
 EXEMPT = {
@@ -49,6 +51,23 @@ def test_every_lookup_gives_the_hook_for_the_symbol_that_the_driver_chose(libcud
     found = compare_lookups(lookups, libcuda, stand_in_folder() / "libnvidia-ml.so.1", names, container.environment)
     assert found["dlsym"] == hooks() - NEWER_THAN_THIS_DRIVER
     assert found["v1"] == found["v2"] == {name for name in found["dlsym"] if name.startswith("cu")}
+
+
+@pytest.mark.parametrize("version", [12, 13])
+def test_nvidias_runtime_starts_as_it_does_without_the_shim_and_holds_only_hooks(version, libcuda, container):
+    programs = installed(install, f"cudart-{version}", "CUDA's runtime", [f"cuda-cudart {version}.0.*"])
+    command = [
+        sys.executable,
+        Path(__file__).with_name("runtime_table.py"),
+        programs.parent / f"lib/libcudart.so.{version}",
+    ]
+    shimmed = container.environment | {"LD_LIBRARY_PATH": str(libcuda.parent)}
+    bare, done = run(command, shimmed | {"LD_PRELOAD": ""}), run(command, shimmed)
+    (wanted, *originals), (answer, *held) = bare.stdout.splitlines(), done.stdout.splitlines()
+    assert (answer, done.stderr) == (wanted, bare.stderr)
+    hooked = hooks() & {line.split()[1] for line in originals}
+    assert hooked > {"cuMemAlloc_v2", "cuLaunchKernel_ptsz", "cuDevicePrimaryCtxRetain"}
+    assert {line for line in held if line.split()[1] in hooked} == {f"libaliquot.so {name}" for name in hooked}
 
 
 def test_whatever_may_allocate_or_launch_is_hooked_or_exempt(real_exports):

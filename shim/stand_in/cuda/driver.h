@@ -17,6 +17,7 @@ struct object {
     CUdevice device; /* HOST for what lies on none */
     uint64_t bytes;  /* that it holds of the device */
     struct object *context, *next;
+    bool is_green; /* a STREAM of a green context */
     union {
         unsigned references; /* of a CONTEXT or a HANDLE */
         uint64_t mark;       /* of an EVENT */

@@ -22,6 +22,7 @@ static const struct {
     {"cuLaunchKernel", 4000},          {"cuMemAllocAsync", 11020},
     {"cuMemAllocPitch_v2", 3020},      {"cuMemAlloc_v2", 3020},
     {"cuMemFree_v2", 3020},            {"cuMemGetInfo_v2", 3020},
+    {"cuStreamGetCtx_v2", 12050},
 };
 
 static int arrival_of(const char *symbol) {

@@ -14,11 +14,42 @@ CUresult context_of_stream(CUstream stream, struct object **context) {
     return CUDA_SUCCESS;
 }
 
+static bool is_green(CUstream stream) {
+    struct object *object = find(STREAM, (uint64_t)stream);
+    return object && object->is_green;
+}
+
 CUresult cuStreamGetCtx(CUstream stream, CUcontext *handle) {
     struct object *context;
     TRY(begin_call(__func__));
     TRY(context_of_stream(stream, &context));
+    REQUIRE(!is_green(stream), CUDA_NOT_SUPPORTED);
     *handle = handle_of(context);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetCtx_v2(CUstream stream, CUcontext *handle, void **green) {
+    struct object *context;
+    TRY(begin_call(__func__));
+    TRY(context_of_stream(stream, &context));
+    *handle = handle_of(context);
+    *green = is_green(stream) ? *handle : NULL;
+    return CUDA_SUCCESS;
+}
+
+/* A green context is a part of the primary one, and here it is that one. */
+EXPORT CUresult cuGreenCtxCreate(void **green, void *resources UNUSED, CUdevice device, unsigned flags UNUSED) {
+    return cuDevicePrimaryCtxRetain(green, device);
+}
+
+EXPORT CUresult cuGreenCtxStreamCreate(CUstream *handle, void *green, unsigned flags UNUSED, int priority UNUSED) {
+    ENTER();
+    struct object *stream;
+    FIND(context, CONTEXT, green);
+    TRY(create(STREAM, context->device, 0, &stream));
+    stream->context = context;
+    stream->is_green = true;
+    *handle = handle_of(stream);
     return CUDA_SUCCESS;
 }
 

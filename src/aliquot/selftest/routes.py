@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Callable
 
-from aliquot.selftest.cuda import OUT, Out
+from aliquot.selftest.cuda import OUT
 from aliquot.selftest.worker import Worker
 
 Free = Callable[[], object]
@@ -18,10 +18,6 @@ _TEXEL = 16
 def placement(device: int = 0) -> bytes:
     """The properties of a handle or a pool: pinned, and on that device."""
     return struct.pack("4i72x", 1, 0, 1, device)
-
-
-def allocation_node(size: int, device: int = 0) -> Out:
-    return Out(placement(device) + struct.pack("4Q", 0, 0, size, 0))
 
 
 def plain(worker: Worker, size: int) -> Free:
