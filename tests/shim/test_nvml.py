@@ -24,6 +24,18 @@ def test_cards_are_listed_less_their_reserve_and_a_lost_one_is_left_out(nvml, dr
     assert [device.uuid for device in nvml.devices()] == UUIDS
 
 
+def test_a_card_that_has_never_answered_is_named_in_the_log_once(nvml, driver, tmp_path, caplog):
+    for call in ("MemoryInfo", "MemoryInfo_v2"):
+        driver.fail(UUIDS[1], f"nvmlDeviceGet{call}", 3)
+    inventory = Inventory(nvml, Faults(tmp_path, 0), None, ())
+    for now in (0, 2):
+        inventory.survey(now, is_server=True)
+    assert (UUIDS[1] in inventory.cards, caplog.messages) == (
+        False,
+        ["the driver cannot describe card 1: Not Supported"],
+    )
+
+
 def test_the_links_that_the_driver_tells_decide_which_cards_a_container_gets(nvml, driver, tmp_path):
     def published():
         inventory = Inventory(nvml, Faults(tmp_path, 0), None, ())

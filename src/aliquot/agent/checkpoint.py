@@ -19,7 +19,7 @@ FILE_NAME = "kubelet_internal_checkpoint"
 RESOURCES = (nvidia.GPU, native.SLOT)  # served on every node; there is one more for each MIG profile
 
 
-class StoredEntry(Struct, rename="pascal"):
+class _StoredEntry(Struct, rename="pascal"):
     pod_uid: str = field(name="PodUID")
     container_name: str
     resource_name: str
@@ -33,13 +33,12 @@ class StoredEntry(Struct, rename="pascal"):
         return frozenset(self.device_ids or ())
 
 
-class StoredData(Struct, rename="pascal"):
-    pod_device_entries: list[StoredEntry] | None
-    registered_devices: dict[str, list[str] | None] | None = None
+class _StoredData(Struct, rename="pascal"):
+    pod_device_entries: list[_StoredEntry] | None
 
 
-class Stored(Struct, rename="pascal"):
-    data: StoredData
+class _Stored(Struct, rename="pascal"):
+    data: _StoredData
 
 
 class Entry(NamedTuple):
@@ -60,7 +59,7 @@ class Checkpoint:
         """The entries for Aliquot's resources, as they are now."""
         seen = stamp(self.path)
         try:
-            stored = msgspec.json.decode(self.path.read_bytes(), type=Stored).data.pod_device_entries or ()
+            stored = msgspec.json.decode(self.path.read_bytes(), type=_Stored).data.pod_device_entries or ()
             self._entries = tuple(_entry(entry) for entry in stored if _is_ours(entry.resource_name))
         except FileNotFoundError:
             self._entries = ()
@@ -81,7 +80,7 @@ def _is_ours(resource: str) -> bool:
     return resource in RESOURCES or resource.startswith(mig.PREFIX)
 
 
-def _entry(stored: StoredEntry) -> Entry:
+def _entry(stored: _StoredEntry) -> Entry:
     try:
         names = [device.name for device in plugin_api.Allocation.FromString(stored.alloc_resp or b"").cdi_devices]
     except DecodeError:

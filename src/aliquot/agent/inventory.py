@@ -42,6 +42,8 @@ class Inventory:
     def survey(self, now: float, *, is_server: bool) -> None:
         """No container is started on a remote server's cards, so they need no CDI spec."""
         devices, described = self._nvml.devices(), None if is_server else self._specs.described_cards()
+        for problem in self._nvml.unlisted:
+            self._say_once(problem)
         cards: dict[str, Card] = {}
         for uuid in self._physical() - {device.uuid for device in devices}:
             cards |= self._withdraw(uuid, "it does not answer", now)

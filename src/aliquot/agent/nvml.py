@@ -63,6 +63,7 @@ class Xid(NamedTuple):
 
 class Nvml:
     def __init__(self) -> None:
+        self.unlisted: list[str] = []  # a line for each card that the last listing left out
         self._handles: dict[str, Any] = {}
         self._instance_handles: dict[str, Any] = {}  # as of the last listing: the driver reuses them
         self._events: Any = None
@@ -87,17 +88,12 @@ class Nvml:
 
     def devices(self) -> list[Device]:
         """Those that answer."""
-        found, self._instance_handles = [], {}
+        found, self.unlisted, self._instance_handles = [], [], {}
         for index in range(_ask(pynvml.nvmlDeviceGetCount) or 0):
-            with suppress(pynvml.NVMLError):
-                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-                uuid, model = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
-                mig = bool((_ask(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0])
-                # Only a privileged caller is told the memory of a card in MIG mode.
-                size, _ = (_ask(_size_and_use, handle) or (0, 0)) if mig else _size_and_use(handle)
-                instances = self._instances(handle) if mig else ()
-                found.append(Device(uuid, index, model, size >> 20, _numa_node(handle), mig, instances))
-                self._handles[uuid] = handle
+            try:
+                found.append(self._device(index))
+            except pynvml.NVMLError as error:
+                self.unlisted.append(f"the driver cannot describe card {index}: {error}")
         return self._with_links(found)
 
     def memory(self, uuid: str) -> Memory:
@@ -143,6 +139,16 @@ class Nvml:
         # By handle, since a card that has fallen off the bus cannot give its UUID.
         uuids = (uuid for uuid, handle in self._handles.items() if bytes(handle) == bytes(event.device))
         return Xid(next(uuids, None), event.eventData)
+
+    def _device(self, index: int) -> Device:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        uuid, model = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+        mig = bool((_ask(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0])
+        # Only a privileged caller is told the memory of a card in MIG mode.
+        size, _ = (_ask(_size_and_use, handle) or (0, 0)) if mig else _size_and_use(handle)
+        instances = self._instances(handle) if mig else ()
+        self._handles[uuid] = handle
+        return Device(uuid, index, model, size >> 20, _numa_node(handle), mig, instances)
 
     def _with_links(self, devices: list[Device]) -> list[Device]:
         """Where all are alike there is nothing to choose, and none are told."""
