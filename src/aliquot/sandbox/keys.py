@@ -1,17 +1,13 @@
 """The sandbox's keys and certificates."""
 
-import os
 from pathlib import Path
 
 from aliquot.admission.certificates import key_text, new_key, self_signed
+from aliquot.agent.files import write_whole
 
 
 def write_private(path: Path, content: bytes) -> None:
-    """Readable by this user alone, and whole or absent."""
-    draft = path.with_name(f".{path.name}.new")
-    with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as stream:
-        stream.write(content)
-    draft.replace(path)
+    write_whole(path, content, 0o600)
 
 
 def write_key(path: Path) -> None:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from aliquot.cluster.live import context_collections
 from aliquot.kube.api import Api, ApiError, connect
 from aliquot.kube.credentials import Target
-from aliquot.kube.serving import on_stop_signal, until_one_ends, wait
+from aliquot.kube.serving import STOP_SIGNALS, on_stop_signal, until_one_ends, wait
 from aliquot.manifests import kinds
 from aliquot.manifests.queues import queue_definition
 from aliquot.model.errors import AliquotError, InputError
@@ -31,7 +31,6 @@ from aliquot.sandbox.programs import install_programs
 
 _DEFINITIONS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 _SERVED_WITHIN_TRIES = 300
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Ready(NamedTuple):
@@ -43,7 +42,7 @@ class Ready(NamedTuple):
 
 def run_sandbox(folder: Path | None, announce: Callable[[Ready], None]) -> None:
     """With no folder, the state is temporary."""
-    for number in _STOP_SIGNALS:
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         folder = stack.enter_context(_state_folder(folder))
@@ -128,7 +127,7 @@ async def _furnish(target: Target, webhook: Webhook) -> None:
 
 
 def _ignore_stop_signals() -> None:
-    for number in _STOP_SIGNALS:
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
 
@@ -144,17 +143,11 @@ def _state_folder(folder: Path | None) -> Iterator[Path]:
             raise AliquotError(f"{folder}: another sandbox is running there") from None
         except OSError as error:
             raise InputError(f"{folder}: {error.strerror}") from None
+        kubeconfig = folder / "kubeconfig"
+        if kubeconfig.exists() and not (folder / "control-plane" / "admin.kubeconfig").exists():
+            raise InputError(f"{kubeconfig}: not a sandbox's kubeconfig, and would be replaced; use another --dir")
         # These two say "ready", so they exist only while that is true.
-        for name in ("kubeconfig", "sandbox.json"):
-            if name == "kubeconfig" and not _is_ours(folder / name):
-                raise InputError(
-                    f"{folder / name}: not a sandbox's kubeconfig, and would be replaced; use another --dir"
-                )
-            (folder / name).unlink(missing_ok=True)
-            stack.callback((folder / name).unlink, missing_ok=True)
+        for path in (kubeconfig, folder / "sandbox.json"):
+            path.unlink(missing_ok=True)
+            stack.callback(path.unlink, missing_ok=True)
         yield folder
-
-
-def _is_ours(kubeconfig: Path) -> bool:
-    original = kubeconfig.parent / "control-plane" / "admin.kubeconfig"
-    return not kubeconfig.exists() or original.exists()

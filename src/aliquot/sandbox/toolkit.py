@@ -22,9 +22,8 @@ def cdi_devices(cards: Sequence[StandInCard]) -> Iterator[CdiDevice]:
         if not card.instances:
             yield CdiDevice(card.uuid, str(index), (own,))
         for position, (uuid, _, _, site) in enumerate(card.instances):
-            first = (
-                3 + 135 * index + 9 * site.gpu_instance
-            )  # room for 15 GPU instances a card, of 8 compute instances each
+            # Each card has room for 15 GPU instances, of 8 compute instances each.
+            first = 3 + 135 * index + 9 * site.gpu_instance
             minors = first, first + 1 + site.compute_instance
             yield CdiDevice(uuid, f"{index}:{position}", (own, *(f"/dev/nvidia-caps/nvidia-cap{n}" for n in minors)))
 
