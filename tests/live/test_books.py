@@ -1,9 +1,9 @@
-"""What the scheduler shows of its ledger, and what it does about the agent's refusals."""
+"""What the scheduler shows of its ledger."""
 
 import json
 
 from aliquot.manifests.queues import queue_definition
-from tests.support.cluster import PODS, eventually
+from tests.support.cluster import eventually
 from tests.support.objects import A100, GRANTS, container, granted, labelled_node, node, pod
 from tests.support.teams import kai_queue, namespaced, queue
 
@@ -87,20 +87,8 @@ def test_the_ledger_is_shown_in_our_series_and_in_hamis_and_kais(cluster, start_
     eventually(lambda: scheduler.scrape().one("kai_queue_gpu_usage", queue_name="ml") is not None)
 
 
-def test_a_pod_that_the_agent_refuses_is_evicted_but_not_a_copy_of_it(cluster, start_scheduler):
-    scheduler = start_scheduler(cluster, "--no-hami-metrics")
-    _, refused = cluster.create(node("a", 16000), granted("refused", "a-0", 9000))
-    mark = json.dumps({"version": 1, "uid": refused["metadata"]["uid"], "reason": "Overfill", "message": "no room"})
-    cluster.create(
-        granted("copy", "a-0", 100, annotations={"aliquot.io/refused": mark}),
-        granted("garbled", "a-0", 100, annotations={"aliquot.io/refused": "{"}),
-    )
-    cluster.request("PATCH", f"{PODS}/refused", {"metadata": {"annotations": {"aliquot.io/refused": mark}}})
-    assert eventually(lambda: cluster.events("refused")) == [
-        ("AgentRefused", "Evicted, since the node will not start it. Overfill: no room")
-    ]
-    assert [name for name, pod in cluster.pods().items() if "deletionTimestamp" in pod["metadata"]] == ["refused"]
-    page = scheduler.scrape()
-    assert page.one("aliquot_scheduler_evictions_total", reason="agent-refused") == 1
-    assert page.one("aliquot_gpu_granted_containers") == 3
+def test_hamis_series_can_be_left_out(cluster, start_scheduler):
+    cluster.create(node("a", 16000), granted("chat", "a-0", 9000))
+    page = start_scheduler(cluster, "--no-hami-metrics").scrape()
+    assert page.one("aliquot_gpu_granted_containers") == 1
     assert not [sample for sample in page.samples if "zone" in sample.labels or "hami" in sample.name]

@@ -26,11 +26,6 @@ def health(rig):
     return [card.get("healthy", True) for card in rig.cards()]
 
 
-def undisturbed(rig, name):
-    status = rig.status(name)
-    return (status["restartCount"], list(status["state"])) == (0, ["running"])
-
-
 @contextmanager
 def unshimmed(rig, card, mib, busy=0, cgroup="0::/user.slice/session-3.scope\n"):
     """By default, a process of the host itself."""
@@ -111,7 +106,7 @@ def test_a_card_that_recovers_comes_back_without_a_restart(rig):
     eventually(lambda: health(rig) == [True, True] and rig.node()["status"]["allocatable"]["nvidia.com/gpu"] == "64")
     rig.driver.raise_xid(sick, 79)  # and it is watched again
     rig.scrape_until(lambda page: page.one(XIDS, uuid=sick) == 2)
-    assert undisturbed(rig, "beside")
+    assert rig.is_undisturbed("beside")
 
 
 def test_memory_held_outside_kubernetes_is_shown_and_not_granted(make_rig, start_scheduler):
@@ -234,7 +229,7 @@ def test_restarts_and_upgrades_disturb_no_container(rig):
     rig.restart_kubelet()
     rig.cluster.create(rig.granting(pod("later", working(takes=500, gpu=1)), main=[(0, 500, 0)]))
     rig.wait_for_use(chat=3000, later=500)
-    assert (rig.pids("chat"), undisturbed(rig, "chat")) == (pids, True)
+    assert (rig.pids("chat"), rig.is_undisturbed("chat")) == (pids, True)
     assert {path: path.stat().st_ino for path in files.iterdir()} == inodes
     rig.delete("chat")
     eventually(lambda: list((rig.state / "lib").iterdir()) == [shim])

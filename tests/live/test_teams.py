@@ -6,7 +6,7 @@ import pytest
 
 from aliquot.manifests.queues import queue_definition
 from tests.support.cluster import PODS, eventually
-from tests.support.objects import node, owned_by
+from tests.support.objects import granted, node, owned_by
 from tests.support.teams import asking, budget, kai_queue, many, namespaced, pod_group, priority_class, queue, running
 
 QUEUES = "/apis/aliquot.io/v1alpha1/queues"
@@ -119,6 +119,24 @@ def test_an_eviction_refused_by_a_budget_evicts_nobody(teams, proxy, start_sched
     blind.release.set()
     allow(1)
     eventually(lambda: leaving(teams) == ["free", "guarded"])
+
+
+def test_a_pod_that_the_agent_refuses_is_evicted_but_not_a_copy_of_it(cluster, start_scheduler):
+    scheduler = start_scheduler(cluster)
+    _, refused = cluster.create(node("a", 16000), granted("refused", "a-0", 9000))
+    mark = json.dumps({"version": 1, "uid": refused["metadata"]["uid"], "reason": "Overfill", "message": "no room"})
+    cluster.create(
+        granted("copy", "a-0", 100, annotations={"aliquot.io/refused": mark}),
+        granted("garbled", "a-0", 100, annotations={"aliquot.io/refused": "{"}),
+    )
+    cluster.request("PATCH", f"{PODS}/refused", {"metadata": {"annotations": {"aliquot.io/refused": mark}}})
+    assert eventually(lambda: cluster.events("refused")) == [
+        ("AgentRefused", "Evicted, since the node will not start it. Overfill: no room")
+    ]
+    assert leaving(cluster) == ["refused"]
+    page = scheduler.scrape()
+    assert page.one("aliquot_scheduler_evictions_total", reason="agent-refused") == 1
+    assert page.one("aliquot_gpu_granted_containers") == 3
 
 
 def test_no_evictions(teams, start_scheduler):

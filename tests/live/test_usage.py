@@ -114,7 +114,7 @@ def test_forked_workers_are_counted_on_every_card_and_fall_to_zero(scheduled):
         os.kill(pid, signal.SIGKILL)
     nothing = dict.fromkeys(scheduled.uuids, 0)
     scheduled.scrape_until(lambda page: page.by("deviceuuid", OLD_BUSY) == page.by("uuid", USED) == nothing)
-    assert (scheduled.status("train")["restartCount"], list(scheduled.status("train")["state"])) == (0, ["running"])
+    assert scheduled.is_undisturbed("train")
 
 
 def test_a_container_past_its_grant_is_refused_and_its_neighbour_carries_on(scheduled):
@@ -132,7 +132,7 @@ def test_a_container_past_its_grant_is_refused_and_its_neighbour_carries_on(sche
     before = scheduled.driver.busy_seconds(scheduled.uuids[3])
     eventually(lambda: scheduled.driver.busy_seconds(scheduled.uuids[3]) > before + 0.2)
     for name in ("neighbour", "greedy"):
-        assert (scheduled.status(name)["restartCount"], list(scheduled.status(name)["state"])) == (0, ["running"])
+        assert scheduled.is_undisturbed(name)
 
 
 def test_compute_limits_settle_and_card_seconds_are_charged(scheduled):

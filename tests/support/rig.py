@@ -139,6 +139,10 @@ class Rig:
         statuses = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
         return next((each for each in statuses if each["name"] == name), {"state": {}})
 
+    def is_undisturbed(self, pod):
+        status = self.status(pod)
+        return (status["restartCount"], list(status["state"])) == (0, ["running"])
+
     def why_waiting(self, pod):
         return eventually(lambda: self.status(pod)["state"].get("waiting", {}).get("message"))
 
