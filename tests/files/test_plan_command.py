@@ -136,6 +136,12 @@ def test_the_docs_show_what_their_example_prints(page):
     assert printed.partition("\n\n")[2] in (docs / f"{page}.md").read_text(encoding="utf-8")
 
 
+def test_the_docs_show_what_why_prints():
+    printed = run("why", "ml/tune", EXAMPLES).stdout
+    assert "WHAT WOULD LET IT RUN" in printed
+    assert printed in (EXAMPLES.parent / "docs" / "why.md").read_text(encoding="utf-8")
+
+
 def test_the_readme_shows_what_the_example_prints():
     assert run("plan", EXAMPLES).stdout in (EXAMPLES.parent / "README.md").read_text(encoding="utf-8")
 

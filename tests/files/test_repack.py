@@ -2,8 +2,9 @@ import json
 
 from aliquot.cluster.repack import make_repack
 from aliquot.model.policy import Options, Policy
+from tests.support.in_process import run
 from tests.support.objects import granted, labelled_node, node, owned_by, pod
-from tests.support.planning import NOW, Result, inputs_of, run
+from tests.support.planning import NOW, Result, inputs_of
 from tests.support.remote import divided, mig_node, server, using
 from tests.support.teams import queue, running
 

@@ -6,8 +6,9 @@ import pytest
 
 from aliquot.manifests.files.documents import Document, read_documents
 from aliquot.manifests.offline.snapshot import write_snapshot
+from tests.support.in_process import run
 from tests.support.objects import node
-from tests.support.planning import NOW, plan, run
+from tests.support.planning import NOW, plan
 from tests.support.teams import asking, queue, running
 
 ROOT = Path(__file__).parents[2]

@@ -59,7 +59,7 @@ def test_a_real_name_is_left_alone(place):
 
 
 def test_no_name_that_is_read_is_taken_for_a_typo():
-    sources = "".join(path.read_text() for path in Path(manifests.__file__).parent.glob("*.py"))
+    sources = "".join(path.read_text() for path in Path(manifests.__file__).parent.rglob("*.py"))
     names = set(re.findall(r'"((?:nvidia\.com|hami\.io|kai\.scheduler|aliquot\.io)/[\w.-]*\w)"', sources))
     assert len(names) > 30
     assert [name for name in names if all(advise(place, name) for place in NAMES)] == []

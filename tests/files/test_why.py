@@ -9,8 +9,9 @@ from aliquot.cluster.why import explain
 from aliquot.manifests import kinds
 from aliquot.model.policy import Options
 from tests.support.claims import allocated, claim, dra_node, gpu_class, holding, wanting, wish
+from tests.support.in_process import run
 from tests.support.objects import bare_node, container, granted, hami_node, labelled_node, node, pod, workload
-from tests.support.planning import NOW, inputs_of, plan, run
+from tests.support.planning import NOW, inputs_of, plan
 from tests.support.remote import client, divided, mig_node, server, using
 from tests.support.teams import asking, kai_queue, many, namespaced, pod_group, priority_class, queue, running
 
@@ -18,8 +19,9 @@ TAINT = [{"key": "team", "value": "ml", "effect": "NoSchedule"}]
 ZONE = {"nodeSelector": {"zone": "x"}}
 
 
-def why(*objects, name="p"):
-    return msgspec.to_builtins(explain(inputs_of(objects), kinds.Ref(kinds.POD, "default", name), NOW, Options()))
+def why(*objects, name="p", live=False):
+    ref = kinds.Ref(kinds.POD, "default", name)
+    return msgspec.to_builtins(explain(inputs_of(objects), ref, NOW, Options(), as_it_is=live))
 
 
 def changes(answer):
@@ -267,6 +269,29 @@ def test_pods_that_do_not_wait_or_cannot_be_tried():
     answer = why(cluster, pod("p", mem="lots"))
     assert (answer["reason"], answer["changes"], answer["queue"]["position"]) == ("InvalidRequest", [], None)
     assert why(pod("p", gpu=1))["reason"] == "NoNodes"
+
+
+def theirs(built):
+    return built | {"spec": built["spec"] | {"schedulerName": "default-scheduler"}}
+
+
+def test_another_schedulers_running_pod_can_be_evicted_only_in_a_plan():
+    claimed = [theirs(each) if each["kind"] == "Pod" else each for each in holding("x", "d", "gpu-0")]
+    urgent = {"priority": 5}
+    for cluster in (
+        [node("a", 16000), theirs(running("x", "a-0")), pod("p", gpu=1, spec=urgent)],
+        [dra_node("d", 1), gpu_class(), claimed, wanting("p", terms={"spec": urgent})],
+    ):
+        assert why(queue("default"), *cluster)["message"].endswith("by evicting default/x")
+        assert why(queue("default"), *cluster, live=True)["reason"] in ("GpuMemory", "DeviceBusy")
+
+
+def test_live_another_schedulers_waiting_pod_counts_only_by_its_nomination():
+    rival = theirs(asking("rival", priority=5))
+    nominated = rival | {"status": {"nominatedNodeName": "a"}}
+    assert why(node("a", 16000), rival, asking("p"))["state"] == "waiting"
+    assert why(node("a", 16000), rival, asking("p"), live=True)["state"] == "fits"
+    assert why(node("a", 16000), nominated, asking("p"), live=True)["reason"] == "GpuMemory"
 
 
 def test_the_command_answers_for_hamis_pods_and_for_workloads():

@@ -36,7 +36,7 @@ def why(
     """Say why a pod waits and what would let it run. With no path, it reads the cluster."""
     import msgspec
 
-    from aliquot.cluster.why import explain, keep_only_ours
+    from aliquot.cluster.why import explain, is_judged_live
     from aliquot.manifests import kinds
     from aliquot.manifests.offline.inputs import DEFAULT_NAMESPACE
 
@@ -45,7 +45,7 @@ def why(
         raise InputError(f"name the pod first, as NAMESPACE/POD, not {pod!r}")
     ref = kinds.Ref(kinds.POD, namespace or DEFAULT_NAMESPACE, name)
     inputs, clock = read_inputs(paths, now, kubeconfig, context, live=live or not paths)
-    as_it_is = not paths and keep_only_ours(inputs, ref)
+    as_it_is = not paths and is_judged_live(inputs, ref)
     options = Options(policy, not no_evictions, gpu_drivers=gpu_drivers)
     answer = explain(inputs, ref, clock, options, fair_over_time=fair_over_time, as_it_is=as_it_is)
     if output == "json":

@@ -14,12 +14,12 @@ from aliquot.manifests.offline.made_claims import complete_claims
 from aliquot.manifests.offline.made_volumes import complete_volume_claims
 from aliquot.manifests.offline.typos import warn_of_typos
 from aliquot.manifests.offline.workloads import expand_workloads
-from aliquot.manifests.pods import read_pod
+from aliquot.manifests.pods import read_pod, read_visitor
 from aliquot.manifests.values import Malformed
 from aliquot.model.claims import Claim
 from aliquot.model.pods import Pod
 
-_OUR_NAMES = ("", native.SCHEDULER_NAME, "kai-scheduler", "hami-scheduler")
+_OUR_NAMES = ("", native.SCHEDULER_NAME, "kai-scheduler", "hami-scheduler")  # supposing that it takes those over
 _TOLD_BY_PODS = (*kinds.OWNERS, *kinds.GROUPS, kinds.QUEUE, kinds.KAI_QUEUE)  # what is wrong with one of these
 _SYSTEM_PRIORITIES = {"system-cluster-critical": 2_000_000_000, "system-node-critical": 2_000_001_000}
 
@@ -58,6 +58,11 @@ def load(
         if figures.problem:
             inputs.warn(f"the queue {figures.queue.name} {figures.problem}")
     return state
+
+
+def is_seen_live(pod: objects.Pod) -> bool:
+    """Another scheduler's pod is left to it until it is bound."""
+    return bool(pod.spec.node_name) or pod.spec.scheduler_name == native.SCHEDULER_NAME
 
 
 def _load_nodes(state: ClusterState, inputs: Inputs) -> None:
@@ -106,12 +111,16 @@ def _load_pods(state: ClusterState, inputs: Inputs, now: datetime, known: dict[s
         assert isinstance(source_pod, objects.Pod)
         if source_pod.status.phase == "Failed":
             continue
+        meta, spec = source_pod.metadata, source_pod.spec
+        meta.uid = ref.key  # a UID may be missing, or copied along with the rest of a manifest
+        if not (state.as_if_installed or is_seen_live(source_pod)):
+            if source_pod.status.nominated_node_name and not meta.deletion_timestamp:
+                state.engine.set_pod(read_visitor(source_pod))
+            continue
         if ref.key in known:
             pods.append(known[ref.key])
             state.offer(pods[-1])
             continue
-        meta, spec = source_pod.metadata, source_pod.spec
-        meta.uid = ref.key  # a UID may be missing, or copied along with the rest of a manifest
         meta.creation_timestamp = meta.creation_timestamp or now
         if spec.priority is None:
             named = priorities.get(spec.priority_class_name) if spec.priority_class_name else default_class
@@ -120,7 +129,8 @@ def _load_pods(state: ClusterState, inputs: Inputs, now: datetime, known: dict[s
             unknown_classes |= {spec.priority_class_name} if spec.priority is None else set()
         problems = [problem] if problem else []
         pod = read_pod(source_pod, problems, as_if_installed=state.as_if_installed)
-        ours = not spec.node_name or spec.scheduler_name in _OUR_NAMES or bool(pod.askers or pod.claims)
+        is_routed = state.as_if_installed and bool(pod.askers or pod.remote_askers or spec.resource_claims)
+        ours = is_routed or not spec.node_name or spec.scheduler_name in _OUR_NAMES
         known[ref.key] = pod = state.assign(pod, Hints.of(source_pod, ours=ours))[0]
         pods.append(pod)
         state.offer(pod)

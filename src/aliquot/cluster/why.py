@@ -9,7 +9,7 @@ from msgspec import structs
 
 from aliquot.cluster.answer import Answer, Change, Holder, NodeFigures, NodeGroup, Standing, Step
 from aliquot.cluster.holders import Holders, held_by, in_its_place, roomy_nodes
-from aliquot.cluster.loading import load
+from aliquot.cluster.loading import is_seen_live, load
 from aliquot.cluster.plan import gpu_figures
 from aliquot.cluster.proposals import priorities, proposals
 from aliquot.cluster.remedies import Remedy, find_remedies
@@ -36,17 +36,10 @@ _BEST = re.compile(r"the (?:best|largest) node, ([^ ]+),")  # a shortfall says s
 _MEASURED = (Reason.GPU_MEMORY, Reason.GPU_CORES, Reason.CPU, Reason.MEMORY, Reason.POD_COUNT, Reason.RESOURCE)
 
 
-def keep_only_ours(inputs: Inputs, ref: Ref) -> bool:
-    """If the pod is Aliquot's own, leave out the unbound pods that the live scheduler does not see."""
-
-    def is_seen(source: objects.Object) -> bool:
-        assert isinstance(source, objects.Pod)
-        return bool(source.spec.node_name) or source.spec.scheduler_name == native.SCHEDULER_NAME
-
-    if (found := inputs.get(ref)) is None or not is_seen(found.object):
-        return False
-    inputs.found[kinds.POD] = {ref: found for ref, found in inputs.of(kinds.POD) if is_seen(found.object)}
-    return True
+def is_judged_live(inputs: Inputs, ref: Ref) -> bool:
+    """Whether the live scheduler has the pod, so that nothing need be supposed."""
+    found = inputs.get(ref)
+    return found is not None and isinstance(found.object, objects.Pod) and is_seen_live(found.object)
 
 
 def explain(
