@@ -46,6 +46,10 @@ def test_the_links_that_the_driver_tells_decide_which_cards_a_container_gets(nvm
 
     assert "links" not in str(published())
     driver.bridge(UUIDS[0], UUIDS[2])
+    assert "links" not in str(published())  # the driver is asked only when the cards change
+    driver.set_lost(UUIDS[1], True)
+    assert UUIDS[1] not in dict(nvml.devices()[0].links)
+    driver.set_lost(UUIDS[1], False)
     assert dict(nvml.devices()[0].links[:2]) == {UUIDS[1]: 20, UUIDS[2]: 100}
     assert [f"GPU-{card}" for card in plan(published(), pod("p", gpu=2)).cards("p")] == [UUIDS[0], UUIDS[2]]
 

@@ -67,6 +67,7 @@ class Nvml:
         self._handles: dict[str, Any] = {}
         self._instance_handles: dict[str, Any] = {}  # as of the last listing: the driver reuses them
         self._events: Any = None
+        self._links: dict[str, tuple[tuple[str, int], ...]] = {}
 
     def __enter__(self) -> Self:
         try:
@@ -153,15 +154,16 @@ class Nvml:
     def _with_links(self, devices: list[Device]) -> list[Device]:
         """Where all are alike there is nothing to choose, and none are told."""
         uuids = [device.uuid for device in devices if not device.mig]
-        links = {
-            one: tuple(
-                (other, _link_score(self._handles[one], self._handles[other])) for other in uuids if other != one
-            )
-            for one in uuids
-        }
-        if len({score for scores in links.values() for _, score in scores}) < 2:
+        if uuids != list(self._links):  # it takes calls for each pair of cards, and the throttle waits meanwhile
+            self._links = {
+                one: tuple(
+                    (other, _link_score(self._handles[one], self._handles[other])) for other in uuids if other != one
+                )
+                for one in uuids
+            }
+        if len({score for scores in self._links.values() for _, score in scores}) < 2:
             return devices
-        return [device._replace(links=links.get(device.uuid, ())) for device in devices]
+        return [device._replace(links=self._links.get(device.uuid, ())) for device in devices]
 
     def _instances(self, parent: Any) -> tuple[Instance, ...]:
         """The compute instances of one GPU instance share its memory, so each is given an equal part."""
