@@ -22,6 +22,7 @@ from aliquot.diagnose.series import (
     read_reply,
 )
 from aliquot.diagnose.times import Window
+from aliquot.kube.proxies import proxy_for
 
 _TIMED_OUT = "timed out"
 _OF_NODES = metrics_of(*NODE_FIGURES)
@@ -44,6 +45,7 @@ class PrometheusReads:
 
     def __init__(self, server: Prometheus, session: aiohttp.ClientSession, journal: Journal, seconds: float) -> None:
         self._server, self._session, self._journal, self._seconds = server, session, journal, seconds
+        self._proxy = proxy_for(server.url)
         self._is_silent = False
 
     async def pod(self, namespace: str, name: str, window: Window) -> None:
@@ -91,6 +93,7 @@ class PrometheusReads:
                 params={"query": query, "time": str(time)},
                 headers=self._server.headers,
                 ssl=self._server.tls,
+                proxy=self._proxy,
                 timeout=aiohttp.ClientTimeout(total=self._seconds),
                 allow_redirects=False,  # the credentials are for this server alone
             ) as response:
@@ -100,6 +103,8 @@ class PrometheusReads:
                         raise _Failed(f"failed (the reply is above the limit of {MAX_DATA_BYTES >> 21} MiB)")
         except TimeoutError:
             raise _Failed(_TIMED_OUT) from None
+        except aiohttp.ClientHttpProxyError as error:  # its own text may have the proxy's password
+            raise _Failed(f"failed (the proxy answers {error.status} {error.message})") from None
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise _Failed(f"failed ({error})") from None
         try:

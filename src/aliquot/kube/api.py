@@ -9,6 +9,7 @@ import aiohttp
 import msgspec
 
 from aliquot.kube.credentials import Credentials, Target
+from aliquot.kube.proxies import proxy_name
 from aliquot.model.errors import AliquotError, InputError
 
 NO_ANSWER = 0
@@ -138,7 +139,8 @@ class Api:
                 yield response
         except (aiohttp.ClientError, OSError) as error:
             cause = "no answer in time" if isinstance(error, TimeoutError) else _cause(error)
-            raise ApiError(NO_ANSWER, f"cannot reach the API server at {credentials.server}: {cause}") from None
+            route = f" through the proxy {proxy_name(credentials.proxy)}" if credentials.proxy else ""
+            raise ApiError(NO_ANSWER, f"cannot reach the API server at {credentials.server}{route}: {cause}") from None
 
 
 @asynccontextmanager
@@ -166,4 +168,6 @@ def _cause(error: Exception) -> str:
     if isinstance(error, aiohttp.ClientConnectorError):
         refused = isinstance(error.os_error, ConnectionRefusedError)
         return "connection refused" if refused else str(error.os_error)
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return f"{error.status} {error.message}"
     return str(error) or type(error).__name__

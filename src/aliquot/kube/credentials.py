@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from aliquot.kube.client_config import Configuration, kube_config, load_incluster_config
+from aliquot.kube.proxies import proxy_for
 from aliquot.model.errors import InputError
 
 _RELOAD_SECONDS = 60
@@ -74,7 +75,7 @@ class Credentials:
             raise InputError(f"{self._source}: the cluster has no server")
         self.server = (settings.host if "://" in settings.host else f"https://{settings.host}").rstrip("/")
         self.server_name = settings.tls_server_name
-        self.proxy = settings.proxy
+        self.proxy = proxy_for(self.server, settings.proxy)
         self.authorization = (settings.api_key.get("BearerToken") or "").strip() or None
 
 
