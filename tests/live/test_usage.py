@@ -117,6 +117,13 @@ def test_forked_workers_are_counted_on_every_card_and_fall_to_zero(scheduled):
     assert scheduled.is_undisturbed("train")
 
 
+def test_workers_that_share_a_card_take_its_total_to_the_byte(scheduled):
+    scheduled.start_kubelet()
+    scheduled.kubectl_create(pod("train", working(takes=1000, workers=3, gpu=1, mem=1000)))
+    scheduled.scrape_until(lambda page: page.by("pod", USED) == {"train": 1000 * MIB})
+    assert scheduled.is_undisturbed("train")
+
+
 def test_a_container_past_its_grant_is_refused_and_its_neighbour_carries_on(scheduled):
     one_card = {"nvidia.com/use-gpuuuid": scheduled.uuids[3]}
     scheduled.start_kubelet()

@@ -25,8 +25,9 @@ def main(proc_root: Path, cgroup: str, cards: int, memory_mib: float, busy_perce
     def work(hand: int) -> None:
         die_with_parent()()
         proc_folder.enter(proc_root, os.getpid(), cgroup)
-        for card in (card for worker, card in deal if worker == hand):
-            share = int(memory_mib * 2**20) // sharers[card], busy_percent / 100 / sharers[card]
+        for turn, card in ((turn, card) for turn, (worker, card) in enumerate(deal) if worker == hand):
+            each, rest = divmod(int(memory_mib * 2**20), sharers[card])
+            share = each + rest * (turn < cards), busy_percent / 100 / sharers[card]  # a card's first takes the rest
             threading.Thread(target=_use, args=(cuda, card, *share)).start()
         threading.Event().wait()
 
