@@ -7,6 +7,7 @@ from aliquot.doctor import nodes
 from aliquot.doctor.survey import Node, Pod, Survey
 from tests.support.objects import HAMI_REGISTER, bare_node, labelled_node, node, pod
 from tests.support.planning import run
+from tests.support.remote import divided, mig_node
 
 SOCKETS = {"volumes": [{"hostPath": {"path": "/var/lib/kubelet/device-plugins/"}}]}
 UNRESOLVED = {"containerStatuses": [{"state": {"waiting": {"message": "unresolvable CDI devices aliquot.io/share=t"}}}]}
@@ -38,6 +39,7 @@ def own(component, *args):
         (nodes.runtimes, [under("containerd://1.7.2-k3s1")], "warning", "enable_cdi"),
         (nodes.runtimes, [under("cri-o://1.31.0")], "ok", "has CDI"),
         (nodes.runtimes, [under("")], "warning", "not known"),
+        (nodes.cdi, [mig_node("a", divided("a", 0, "1g.10gb", "1g.10gb"))], "ok", "CDI device: 1"),
         (nodes.cdi, [node("a", {"healthy": False})], "failed", "nvidia-ctk cdi generate"),
         (nodes.cdi, [node("a", 16000, {"healthy": False})], "warning", "GPU-a-1"),
         (nodes.cdi, [node("a", 1, annotations={"aliquot.io/cards": "{"})], "failed", "a: aliquot.io/cards"),

@@ -56,7 +56,7 @@ def cdi(survey: Survey) -> Iterator[Finding]:
         except Malformed as error:
             findings.append(failed(f"{name}: {error}"))
             continue
-        total += len(cards)
+        total += sum(not card.parent for card in cards)
         out = [card.uuid or "" for card in cards if not card.healthy]
         if out and len(out) == len(cards):
             findings.append(failed(f"no card of {name} is in service; most likely it needs `nvidia-ctk cdi generate`"))
