@@ -339,3 +339,11 @@ def test_no_advice_on_sizes_and_no_step_that_changes_anything(tmp_path):
     assert all(step["settles"] for step in outcome.json["plan"])
     verbs = {tuple(step["command"].split()[:2]) for step in outcome.json["plan"]}
     assert verbs == {("kubectl", "get"), ("kubectl", "logs"), ("curl", "-sSG"), ("ssh", "--")}
+
+
+def test_a_container_that_never_ran_is_not_said_to_have_started(tmp_path):
+    def opening(name, subject):
+        return diagnose(tmp_path / name, evidence(subject)).json["timeline"][0]["what"]
+
+    assert opening("dead", pod()) == "The container started"
+    assert opening("pending", pod() | {"status": {"phase": "Pending", "startTime": i.at(0)}}) == "The window opens"

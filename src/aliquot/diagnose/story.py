@@ -66,5 +66,6 @@ def timeline(case: Case) -> list[Moment]:
         return sorted(moments)
     inside = [moment._replace(time=min(moment.time, window.end)) for moment in sorted(moments, key=lambda m: m.time)]
     reason = f", with the reason {incident.reason}" * bool(incident.reason and not incident.was_oom_killed)
-    first = "The container started" if incident.is_dated or incident.is_running else "The window opens"
+    has_run = incident.is_running or (incident.is_dated and incident.exit_code is not None)
+    first = "The container started" if has_run else "The window opens"
     return [Moment(window.start, first), *inside, Moment(window.end, f"The container {_ending(case)}{reason}")]
