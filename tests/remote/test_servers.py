@@ -40,6 +40,13 @@ def test_the_server_fits_every_container_in_any_order(containers):
     }
 
 
+def test_a_message_names_no_node_selector_but_the_pods_own():
+    tainted = bare_node("client") | {"spec": {"taints": [{"key": "k", "effect": "NoSchedule"}]}}
+    result = plan(tainted, SMALL, client("plain"), pod("choosy", remote(), spec={"nodeSelector": {"zone": "a"}}))
+    assert result.why("plain").endswith("(ruled out: 1 node serving remote GPUs)")
+    assert "no Lupine server and that matches its node selector, zone=a; that" in result.why("choosy")
+
+
 def test_count_and_memory_belong_together():
     asking_twice = pod("p", remote("main", 2, 10000), init=[remote("load", 1, 70000)])
     assert servers(plan(CLIENT, server("mixed", 80000, 16000), asking_twice)) == {"p": "mixed"}
@@ -110,7 +117,7 @@ def test_the_pod_runs_on_no_server_and_no_local_pod_gets_a_servers_card():
     published = [gpu_class(), dra_node("large", 2)[1], *wanting("claimer")]
     result = plan(LARGE, published, client("p"), pod("local", gpu=1), pod("plain"))
     assert list(result.placed) == ["plain"]
-    assert "hami.io/lupine-server DoesNotExist, matches 0" in result.why("p")
+    assert "must itself run on a node that is no Lupine server; that rules out 1 node: large" in result.why("p")
     assert result.why("local").startswith("GpuOnlyRemote: needs 1 card on its own node; large is a Lupine server")
 
 

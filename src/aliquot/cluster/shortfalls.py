@@ -3,6 +3,7 @@
 from aliquot.cluster.company_shortfalls import describe_company_shortfall
 from aliquot.cluster.device_shortfalls import describe_device_shortfall
 from aliquot.cluster.units import plural, quantity
+from aliquot.manifests.lupine import NO_SERVER
 from aliquot.model.cards import MILLION, WHOLE_CARD, WHOLE_PORTION, Ask
 from aliquot.model.filters import CardFilter, Operator, Requirement
 from aliquot.model.nodes import CPU, MEMORY
@@ -59,9 +60,19 @@ def describe_shortfall(pod: Pod, refusal: Refusal) -> str:
     about_the_rest = _about_cards if refusal.request is None else describe_device_shortfall
     text = _about_nodes(pod, refusal) or describe_company_shortfall(pod, refusal) or about_the_rest(pod, refusal)
     if refusal.earlier:
-        ruled_out = ", ".join(f"{plural(count, 'node')} {_RULED_OUT[reason]}" for reason, count in refusal.earlier)
+        words = _RULED_OUT | ({Reason.NODE_SELECTOR: _not_for_remote_pod(pod)} if pod.remote_askers else {})
+        ruled_out = ", ".join(f"{plural(count, 'node')} {words[reason]}" for reason, count in refusal.earlier)
         text += f" (ruled out: {ruled_out})"
     return text
+
+
+def _own_selector(pod: Pod) -> str:
+    """As its author wrote it."""
+    return ", ".join(_requirement(each) for each in pod.shape.nodes.selector if each != NO_SERVER)
+
+
+def _not_for_remote_pod(pod: Pod) -> str:
+    return "serving remote GPUs" + f" or {_RULED_OUT[Reason.NODE_SELECTOR]}" * bool(_own_selector(pod))
 
 
 def _about_nodes(pod: Pod, refusal: Refusal) -> str | None:
@@ -70,8 +81,11 @@ def _about_nodes(pod: Pod, refusal: Refusal) -> str | None:
     match refusal.reason:
         case Reason.NO_NODES:
             return "needs a node; the cluster has 0"
+        case Reason.NODE_SELECTOR if pod.remote_askers:
+            also = f" and that matches its node selector, {own}" if (own := _own_selector(pod)) else ""
+            return f"must itself run on a node that is no Lupine server{also}; that rules out {which}"
         case Reason.NODE_SELECTOR:
-            return f"its node selector, {', '.join(map(_requirement, pod.shape.nodes.selector))}, matches 0 of {nodes}"
+            return f"its node selector, {_own_selector(pod)}, matches 0 of {nodes}"
         case Reason.NODE_AFFINITY:
             terms = (" and ".join(map(_requirement, t.labels + t.fields)) for t in pod.shape.nodes.affinity or ())
             return f"its node affinity, {' or '.join(terms) or 'which is empty'}, matches 0 of {nodes}"

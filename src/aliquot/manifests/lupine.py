@@ -23,6 +23,8 @@ ENDPOINT = "hami.io/lupine-endpoint"
 ALLOCATED = "hami.io/remote-gpu-devices-allocated"
 DRIVER = "remote server"  # no DRA driver can have this name
 
+NO_SERVER = Requirement(SERVER_LABEL, Operator.DOES_NOT_EXIST)  # added to a remote pod's node selector
+
 _TO_ALLOCATE = "hami.io/remote-gpu-devices-to-allocate"
 SERVER_MATCH = "hami.io/remote-server"
 POD_RECORDS = (ALLOCATED, _TO_ALLOCATE, ENDPOINT)
@@ -47,9 +49,8 @@ def with_server_wish(pod: Pod, asks: Mapping[str, RemoteAsk], notes: Mapping[str
     except Malformed as error:
         problems.append(str(error))
     spec = ClaimSpec(((Alternative(_REQUEST, DeviceFilter("", server=wish)),),))
-    shape, no_server = pod.shape, Requirement(SERVER_LABEL, Operator.DOES_NOT_EXIST)
-    nodes = structs.replace(shape.nodes, selector=(*shape.nodes.selector, no_server))
-    shape = structs.replace(shape, nodes=nodes, claims=(spec,))
+    nodes = structs.replace(pod.shape.nodes, selector=(*pod.shape.nodes.selector, NO_SERVER))
+    shape = structs.replace(pod.shape, nodes=nodes, claims=(spec,))
     return structs.replace(pod, shape=shape, claims=(f"{pod.namespace}/{pod.uid}/server",), remote_askers=tuple(askers))
 
 
