@@ -15,10 +15,13 @@ from aliquot.agent.faults import Faults
 from aliquot.agent.policy_file import Limit, Policy, read_pace, write_policy
 from aliquot.agent.store import Store
 from aliquot.agent.usage_file import read_usage
-from aliquot.manifests import native, queues, team_objects
+from aliquot.engine.engine import Engine
+from aliquot.manifests import kinds, native, queues, team_objects
 from aliquot.manifests.lenient import convert
 from aliquot.model.cards import APP, Grant, Hold, Share, Site, Span
 from aliquot.model.pods import Move, Nomination
+from aliquot.model.policy import Options
+from aliquot.scheduler.tracker import Tracker
 from tests.support.in_process import planned, run
 
 V1 = Path(__file__).parent / "v1"
@@ -171,10 +174,43 @@ def test_a_file_of_a_later_version_is_refused(copy, file, command):
     assert file in done.stderr and "version 99, and this Aliquot reads" in done.stderr
 
 
-@pytest.mark.parametrize("key", ["aliquot.io/cards", "aliquot.io/grants"])
+@pytest.mark.parametrize("key", [native.CARDS, native.GRANTS, native.REFUSED, native.NOMINATION])
 def test_an_annotation_of_a_later_version_is_named(copy, key):
     edit(copy / "snapshot.json", key + r'":"{\"version\":1', key + r'":"{\"version\":99')
     assert f"{key} has version 99" in planned(copy / "snapshot.json").warnings
+
+
+def test_a_queue_of_a_later_version_stops_its_own_pods(copy):
+    vision = '","kind":"Queue","metadata":{"name":"vision"}'
+    edit(copy / "snapshot.json", f"v1alpha1{vision}", f"v9{vision}")
+    plan = planned(copy / "snapshot.json", "--now=2026-06-01T12:06:00Z")  # when its nomination has expired
+    assert plan.why("ml/train").startswith("QueueInvalid")
+    assert "written for aliquot.io/v9, and Aliquot reads aliquot.io/v1alpha1" in plan.warnings
+
+
+def test_usage_of_a_later_version_is_named_and_stops_nothing(copy):
+    edit(copy / "snapshot.json", '"version":1,"gpu":0.31', '"version":99,"gpu":{"days":[0.31]}')
+    plan = planned(copy / "snapshot.json", "--fair-over-time")
+    assert "Queue vision: status.usage has version 99" in plan.warnings and plan.node("ml/train") == "gpu-1"
+    edit(copy / "snapshot.json", '"quota":1,"limit":2', '"quota":0.5,"limit":0.5')
+    assert "Raise the gpu limit of the queue vision" in run("why", "ml/train", copy / "snapshot.json").stdout
+
+
+def test_the_scheduler_logs_what_it_ignores_once(copy, caplog):
+    edit(copy / "snapshot.json", r'refused":"{\"version\":1', r'refused":"{\"version\":99')
+    edit(copy / "snapshot.json", r'nomination":"{\"version\":1', r'nomination":"{\"version\":99')
+    edit(copy / "snapshot.json", '"usage":{"version":1', '"usage":{"version":99')
+    tracker = Tracker(Engine(Options()), frozenset({"aliquot"}))
+    for version in ("1", "2"):
+        for each in json.loads((copy / "snapshot.json").read_text())["items"][1:]:
+            each["metadata"] |= {"uid": f"uid-{each['metadata']['name']}", "resourceVersion": version}
+            if each["kind"] == "Pod":
+                tracker.pod_changed(json.dumps(each).encode())
+            elif each["kind"] == "Queue":
+                tracker.object_changed(kinds.QUEUE, json.dumps(each).encode())
+    named = [problem.partition(" has version 99")[0] for record in caplog.records for problem in record.problems]
+    assert named == [native.REFUSED, native.NOMINATION, "status.usage"]
+    assert not tracker.refused and not tracker.state.stored_usage
 
 
 def test_a_record_of_a_later_agent_is_named(copy, caplog):

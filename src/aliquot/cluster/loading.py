@@ -134,6 +134,8 @@ def _load_pods(state: ClusterState, inputs: Inputs, now: datetime, known: dict[s
         known[ref.key] = pod = state.assign(pod, Hints.of(source_pod, ours=ours))[0]
         pods.append(pod)
         state.offer(pod)
+        for text in native.ignored_notes(meta.annotations):
+            inputs.warn(f"{source}: Pod {meta.uid}: {text}")
         if pod.node:
             strays += inputs.get(Ref(kinds.NODE, "", pod.node)) is None
             for text in problems:

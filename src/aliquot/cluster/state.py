@@ -39,7 +39,7 @@ class ClusterState:
     def set_object(
         self, kind: Kind, source: objects.Object, problem: str | None = None, pods: Sequence[Pod] | None = None
     ) -> None:
-        """Any kind but Node and Pod. Raises Malformed for a quota, budget, rule or volume that cannot be read."""
+        """Any kind but Node and Pod. Raises Malformed for an unreadable quota, budget, rule, volume or usage."""
         ref = Ref(kind, source.metadata.namespace, source.metadata.name)
         if isinstance(source, team_objects.ResourceQuota):
             self._keep(self._quotas, ref, budgets.read_namespace_quota(source))

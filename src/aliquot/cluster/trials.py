@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
@@ -109,7 +109,8 @@ class Trials:
             elif isinstance(item, objects.Node):
                 state.devices.set_node(read_node(item, []))
             else:
-                state.set_object(ref.kind, item, problem)
+                with suppress(Malformed):  # it was named when it was loaded
+                    state.set_object(ref.kind, item, problem)
         pods = [pod for pod, _ in state.catch_up() if pod.uid in state.engine.pods]
         for source, problems in sources:
             pod = read_pod(source, problems, as_if_installed=state.as_if_installed)

@@ -106,11 +106,14 @@ class _Nomination(_Grants):
 _Format = TypeVar("_Format", bound=_Versioned)
 
 
+def check_version(key: str, version: int) -> None:
+    if version != VERSION:
+        raise Malformed(f"{key} has version {version}, and this Aliquot reads version {VERSION}")
+
+
 def _decode(key: str, text: str, kind: type[_Format]) -> _Format:
     try:
-        version = msgspec.json.decode(text, type=_Versioned).version
-        if version != VERSION:
-            raise Malformed(f"{key} has version {version}, and this Aliquot reads version {VERSION}")
+        check_version(key, msgspec.json.decode(text, type=_Versioned).version)
         return msgspec.json.decode(text, type=kind)
     except (msgspec.MsgspecError, RecursionError) as error:
         raise Malformed(f"{key}: {error}") from None
@@ -178,6 +181,18 @@ def read_refused(annotations: Mapping[str, str], uid: str) -> Refused | None:
 
 def write_refused(refused: Refused, uid: str) -> str:
     return msgspec.json.encode(_Refused(VERSION, uid, *refused)).decode()
+
+
+def ignored_notes(annotations: Mapping[str, str]) -> list[str]:
+    """Why a refusal or a nomination cannot be read. It then counts as absent, which stops nothing."""
+    causes = []
+    for key, kind in ((REFUSED, _Refused), (NOMINATION, _Nomination)):
+        if text := annotations.get(key):
+            try:
+                _decode(key, text, kind)
+            except Malformed as error:
+                causes.append(f"{error}; it counts as absent")
+    return causes
 
 
 def read_nomination(text: str) -> Nomination:

@@ -8,7 +8,7 @@ from typing import Any
 import ryaml
 from msgspec import structs
 
-from aliquot.manifests import team_objects
+from aliquot.manifests import native, team_objects
 from aliquot.manifests.objects import Quantity
 from aliquot.manifests.values import Malformed, decimal, duration, quantity
 from aliquot.model.cards import MILLION
@@ -19,7 +19,6 @@ _NAMES = ("gpu", "cpu", "memory")
 _OUR_UNITS = (MILLION, 1000, 1)  # cards, CPUs and bytes, in the model's units
 _KAI_UNITS = (MILLION, 1, MILLION)  # cards, millicores and megabytes
 _KAI_UNLIMITED = -1
-USAGE_VERSION = 1
 
 
 def queue_definition() -> Any:
@@ -34,7 +33,7 @@ def read_queue(source: team_objects.Queue | team_objects.KaiQueue, problem: str 
     created = seconds(meta.creation_timestamp) if meta.creation_timestamp else 0.0
     blank = Queue(meta.name, parent, source.spec.priority, created=created)
     try:
-        if problem:
+        if problem and not problem.startswith("status"):  # its terms are all in the spec
             raise Malformed(problem)
         return _ours(blank, source.spec) if isinstance(source, team_objects.Queue) else _kais(blank, source.spec)
     except Malformed as error:
@@ -107,10 +106,10 @@ def _runtime(name: str, text: str) -> float | None:
 
 
 def read_usage(source: team_objects.Queue) -> Amounts | None:
-    """In millionths of the cluster."""
-    usage = source.status.usage
-    if usage is None or usage.version != USAGE_VERSION:
+    """In millionths of the cluster. Raises Malformed for another version."""
+    if (usage := source.status.usage) is None:
         return None
+    native.check_version("status.usage", usage.version)
     ratios = (usage.gpu, usage.cpu, usage.memory)
     return tuple(round(min(max(ratio, 0), 1) * MILLION) if math.isfinite(ratio) else 0 for ratio in ratios)
 
@@ -123,7 +122,7 @@ def write_status(figures: QueueFigures, usage: Amounts | None) -> dict[str, obje
         for name, unit, *amounts in columns
     }
     if usage is not None:
-        status["usage"] = {"version": USAGE_VERSION} | {
+        status["usage"] = {"version": native.VERSION} | {
             name: n / MILLION for name, n in zip(_NAMES, usage, strict=True)
         }
     return status | {"problem": figures.problem or None}

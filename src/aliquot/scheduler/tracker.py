@@ -131,6 +131,9 @@ class Tracker:
             return
         problems: list[str] = []
         pod, unseen = self.state.assign(read_pod(source, problems, as_if_installed=False), Hints.of(source, ours=ours))
+        # What is wrong with a waiting pod goes into its condition instead.
+        unsaid = [] if pod.state is State.WAITING else problems
+        self._log_problems(meta, kinds.POD, unsaid + native.ignored_notes(meta.annotations))
         if pod.state is State.WAITING:
             ref = PodVersion(meta.namespace, meta.name, meta.uid, meta.resource_version)
             condition = next((c for c in source.status.conditions if c.type == "PodScheduled"), None)
@@ -139,7 +142,6 @@ class Tracker:
             self._unbound_changed(entry, before, unseen)
         else:
             self._forget(meta.uid)
-            self._log_problems(meta, kinds.POD, problems)
             if pod.state is State.RUNNING and (mark := native.read_refused(meta.annotations, meta.uid)):
                 self.refused[meta.uid] = PodVersion(meta.namespace, meta.name, meta.uid), mark
             if phase == "Pending" and pod.askers and not has_record(meta.annotations):

@@ -59,8 +59,8 @@ class Inputs:
 
     def _keep(self, kind: Kind, document: Document) -> None:
         item, problem = convert(document.body, kind.wire)
-        if kind in _RESHAPED and document.api_version.endswith(("alpha3", "beta1")):
-            problem = f"it is written for {document.api_version}, and Aliquot reads {kind.group}/v1"
+        if _has_other_fields(kind, document.api_version):
+            problem = f"it is written for {document.api_version}, and Aliquot reads {kind.group}/{kind.versions[0]}"
         meta, shelf = item.metadata, self.found[kind]
         meta.namespace = meta.namespace or DEFAULT_NAMESPACE if kind.namespaced else ""
         if document.line and any(map(mistakes.is_placeholder, _braceless(item))):
@@ -74,6 +74,14 @@ class Inputs:
             shelf[Ref(kind, meta.namespace, meta.name)] = Found(item, document.place, problem)
         else:
             self.warn(f"{document.place}: skipped a {document.kind}: {problem or 'it has no metadata.name'}")
+
+
+def _has_other_fields(kind: Kind, api_version: str) -> bool:
+    """Other projects' kinds mostly keep their fields between versions. What a later Queue means cannot be known."""
+    group, _, version = api_version.rpartition("/")
+    if kind is kinds.QUEUE:
+        return bool(group and version) and version not in kind.versions  # one listed from a cluster names none
+    return kind in _RESHAPED and version.endswith(("alpha3", "beta1"))
 
 
 def _braceless(item: objects.Object) -> Iterator[object]:
