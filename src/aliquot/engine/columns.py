@@ -5,7 +5,6 @@ for the changed rows alone.
 """
 
 import zlib
-from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from operator import attrgetter
 from typing import NamedTuple
@@ -21,7 +20,6 @@ Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
 _MOST = 1 << 62
-_FEW = 6
 _TRAITS = attrgetter("model", "memory_mib", "cores", "slots", "numa", "healthy", "cordoned", "mode", "profile", "share")
 
 
@@ -62,7 +60,6 @@ class Columns:
         self._touched: set[int] = set()
         self._undescribed: set[int] = set()
         self.clock = self.described_clock = 0
-        self.last_changed: deque[int] = deque(maxlen=_FEW)  # the row of each of the last ticks
         self.layout = 0  # changes when the arrays are resized, which voids everything derived from them
         self.has_instances = self.has_soft_taints = False  # or has had
         self.nodes: list[Node | None] = []
@@ -147,7 +144,6 @@ class Columns:
         self._touched.add(row)
         self.clock += 1
         self.changed_at[row] = self.clock
-        self.last_changed.append(row)
 
     def _figures(self, card: Card) -> tuple[int, ...]:
         size, kind = (card.memory_mib, card.cores, card.slots), self.kinds.setdefault(card.kind, len(self.kinds))
@@ -176,7 +172,6 @@ class Columns:
         self._undescribed.add(row)
         self.clock += 1
         self.changed_at[row] = self.described_at[row] = self.described_clock = self.clock
-        self.last_changed.append(row)
 
     def _resize(self, height: int, width: int) -> None:
         added = height - self.height
@@ -204,14 +199,6 @@ class Cursor:
         rows = (stamps > self._seen).nonzero()[0]
         self._seen = columns.clock
         return rows
-
-    def advance_by_few(self, columns: Columns) -> set[int] | None:
-        """The changed rows, without a look at the others. None, with no advance, if there may be many."""
-        ticks = columns.clock - self._seen
-        if ticks > _FEW or not self._seen:
-            return None
-        self._seen = columns.clock
-        return {columns.last_changed[-1 - back] for back in range(ticks)}
 
     def described(self, columns: Columns) -> list[int]:
         """The rows whose node itself has changed."""

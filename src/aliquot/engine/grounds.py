@@ -6,11 +6,11 @@ from fractions import Fraction
 
 from aliquot.engine.charges import MIB
 from aliquot.engine.crew import Crew
-from aliquot.engine.quotas import plus, within
+from aliquot.engine.quotas import least, minus, plus, within
 from aliquot.engine.world import World
 from aliquot.model.decisions import Action
 from aliquot.model.pods import Pod, State
-from aliquot.model.queues import NOTHING, Amounts, Queue, Resource
+from aliquot.model.queues import Amounts, Queue, Resource
 
 _MOST_MOVES = 16  # for one waiting pod
 
@@ -66,7 +66,7 @@ class Grounds(ABC):
     def _have_run_enough(self, lots: Lots) -> bool:
         """A job inside its minimum runtime loses only the pods that it can do without."""
         young: dict[str, list[Pod]] = {}
-        for lot in lots:
+        for lot in lots if self._tree.has_min_runtimes else ():
             if self._min_runtime(lot[0]):
                 young.setdefault(lot[0].job_key, []).extend(lot)
         for key, pods in young.items():
@@ -136,8 +136,8 @@ class Reclaim(Grounds):
         quotas = self._quotas
         self._path = self._tree.path(self._queue)
         if self._path and world.stock.holdings and not self._is_within_share(demand):
-            least = world.least_demand(crew.next_pods())
-            self.is_frugal, self._demand = least != demand, (demand := least)
+            frugal = world.least_demand(crew.next_pods())
+            self.is_frugal, self._demand = frugal != demand, (demand := frugal)
         after = {name: plus(quotas.held(name), demand) for name in self._path}
         self._within_quota = frozenset(name for name in self._path if within(after[name], quotas.quota(name)))
         self.entitled = False
@@ -162,12 +162,13 @@ class Reclaim(Grounds):
     def rivals_over(self) -> list[str]:
         """The queues that the job may reclaim from."""
         queues = self._world.evictable.keys() | self._world.displaceable.keys() if self.entitled else ()
-        return sorted(queue for queue in queues if queue and self._is_rival(queue) and self._is_over(queue, {}))
+        return sorted(queue for queue in queues if queue and self._is_rival(queue) and max(self._excess(queue)) > 0)
 
     def among(self, nominees: Lots) -> Lots:
         """Those that could be reclaimed if they ran, taken from the end."""
-        taken: dict[str, Amounts] = {}
-        return [lot for lot in reversed(nominees) if not self._min_runtime(lot[0]) and self._take(lot, taken)][::-1]
+        left: dict[str, Amounts] = {}
+        lots = (lot for lot in reversed(nominees) if not self._min_runtime(lot[0]))
+        return [lot for lot in lots if self._take(self._world.demand(lot), lot[0].job.queue or "", left)][::-1]
 
     def admits(self, pod: Pod) -> bool:
         return super().admits(pod) and self._is_rival(pod.job.queue)
@@ -175,19 +176,21 @@ class Reclaim(Grounds):
     def allows(self, lots: Lots) -> bool:
         if not super().allows(lots):
             return False
-        taken: dict[str, Amounts] = {}
+        if self._world.stock.shared:
+            going = {pod.uid for lot in lots for pod in lot}
+            lots = [lot for lot in lots if not all(self._rides_with(pod, going) for pod in lot)]
+        left: dict[str, Amounts] = {}
         # Each lot must find its side still above what it is due. Smallest first gives that its best chance.
-        ordered = sorted(lots, key=lambda lot: (self._world.demand(lot), lot[0].job.queue))
-        going = {pod.uid for lot in lots for pod in lot} if self._world.stock.shared else ()
-        riders = [lot for lot in lots if going and all(self._rides_with(pod, going) for pod in lot)]
-        return all(self._take(lot, taken) for lot in ordered if lot not in riders)
+        ordered = sorted((self._world.demand(lot), lot[0].job.queue or "") for lot in lots)
+        return all(self._take(amounts, queue, left) for amounts, queue in ordered)
 
-    def _take(self, lot: list[Pod], taken: dict[str, Amounts]) -> bool:
-        queue = lot[0].job.queue or ""
-        if not self._is_over(queue, taken):
-            return False
+    def _take(self, amounts: Amounts, queue: str, left: dict[str, Amounts]) -> bool:
+        """Whether the queue's side has any excess left to take these from. `left` keeps the count, by side."""
         side = self.side_of(queue)
-        taken[side] = plus(self._world.demand(lot), taken.get(side, NOTHING))
+        excess = left.get(side) or self._excess(queue)
+        if max(excess) <= 0:
+            return False
+        left[side] = minus(excess, amounts)
         return True
 
     def holds_after(self, victims: list[Pod]) -> bool:
@@ -231,14 +234,14 @@ class Reclaim(Grounds):
         # Pods may still run in a queue that has since been given children.
         return queue in self._tree.paths and queue not in self._path
 
-    def _is_over(self, queue: str, taken: dict[str, Amounts]) -> bool:
+    def _excess(self, queue: str) -> Amounts:
+        """What the queue's side holds beyond its due; or beyond its quota, if the job's side stays within its own."""
         ours, theirs = self._tree.sides(self._path[0], queue)
-        left = self._quotas.held(theirs)
-        if theirs in taken:
-            left = plus(left, taken[theirs], -1)
-        if not within(left, self._quotas.due(theirs)):
-            return True
-        return ours in self._within_quota and not within(left, self._quotas.quota(theirs))
+        bounds = self._quotas.due(theirs)
+        if ours in self._within_quota:
+            bounds = tuple(map(least, bounds, self._quotas.quota(theirs)))
+        pairs = zip(self._quotas.held(theirs), bounds, strict=True)
+        return tuple(0 if bound is None else held - bound for held, bound in pairs)
 
     def _min_runtime(self, victim: Pod) -> float:
         """As set on the victim's side or above it; or on Aliquot's own Queue, nearest the victim."""

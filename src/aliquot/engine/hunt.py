@@ -5,6 +5,7 @@ the top. The heap serves pod after pod, so clearing room for a gang costs about 
 """
 
 import heapq
+import math
 from collections.abc import Generator, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -78,7 +79,7 @@ class Hunt:
                     yield option
                 except GeneratorExit:  # it was taken, and the node may serve again
                     if alive := self._alive(node, shape):
-                        heapq.heappush(heap, (self._bound([each.uid for each in alive]), name_rank, node, 0))
+                        heapq.heappush(heap, (self._bound(node, [each.uid for each in alive]), name_rank, node, 0))
                     raise
 
     def _candidates(self, node: str, shape: Shape) -> list[str]:
@@ -91,18 +92,26 @@ class Hunt:
         pods = filter(None, map(self._world.pods.get, self._candidates(node, shape)))
         return [pod for pod in pods if pod.state is State.RUNNING and (pod.node == node or pod.uid in self._attached)]
 
-    def _bound(self, uids: list[str]) -> Loss:
-        return min(map(self._losses.__getitem__, uids))
+    def _bound(self, node: str, uids: list[str], lacking: int = 1) -> Loss:
+        """No more than what is lost in making room on `lacking` cards of the node."""
+        losses = [self._losses[uid] for uid in uids]
+        if lacking <= 1 or any(pods > 1 for _, _, pods in losses):  # the losses of a gang's pods overlap
+            return min(losses)
+        account = self._world.ledger.account(node)
+        widest = max((len(account.cards_of(account.pods[uid])) for uid in uids if uid in account.pods), default=1)
+        needed = min(math.ceil(lacking / max(widest, 1)), len(losses))
+        priorities, works, _ = map(sorted, zip(*losses, strict=True))
+        return priorities[needed - 1], sum(works[:needed]), needed
 
     def _heap(self, shape: Shape, allowed: Mask | None) -> list[tuple[Loss, int, str, int]]:
         if allowed is None and shape in self._heaps:
             return self._heaps[shape]
         columns = self._world.ledger.soon
-        ranks = columns.name_rank().tolist()
+        ranks, lacking = columns.name_rank().tolist(), self._world.soon.cards_lacking(shape).tolist()
         heap = [
-            (self._bound(uids), ranks[row], columns.node(row).name, 0)
+            (self._bound(name, uids, lacking[row]), ranks[row], name, 0)
             for row in self._world.soon.ever_open(shape, allowed).nonzero()[0].tolist()
-            if (uids := self._candidates(columns.node(row).name, shape))
+            if (uids := self._candidates(name := columns.node(row).name, shape))
         ]
         heapq.heapify(heap)
         if allowed is None:
@@ -143,9 +152,10 @@ class _Search:
         found: dict[frozenset[str], Option] = {}
         for start in self._starts(pool):
             seeds = self._fewest(start)
-            if seeds and not self._is_allowed(seeds):
+            if not (allowed := seeds and self._is_allowed(seeds)) and seeds:
                 seeds = self._fewest(self._as_many_as_allowed(start))
-            if seeds and (seeds is start or self._is_allowed(seeds)):
+                allowed = seeds and self._is_allowed(seeds)
+            if allowed:
                 victims = [pod for lot in self._protection.with_fallen(seeds) for pod in lot]
                 found[frozenset(pod.uid for pod in victims)] = Option(
                     self._protection.loss(victims), self._node, victims

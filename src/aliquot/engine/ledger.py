@@ -102,7 +102,8 @@ class Account:
 
     def cards_of(self, pod: Pod) -> set[int]:
         """The positions of the cards that it has part of, in either way."""
-        return {*self.loads.get(pod.uid, ()), *(at for _, at, _ in self.claim_loads(pod))}
+        sliced = set(self.loads.get(pod.uid, ()))
+        return sliced.union(at for _, at, _ in self.claim_loads(pod)) if pod.claims else sliced
 
     def describe(self, node: Node | None) -> None:
         self.node = node

@@ -91,6 +91,15 @@ class Placer:
             open_to_it &= self._stocked(spec)
         return open_to_it if allowed is None else open_to_it & allowed
 
+    def cards_lacking(self, shape: Shape) -> Ints:
+        """By row: on how many more cards the shape's widest ask would need room."""
+        if shape.most_cards <= 1:
+            return np.zeros(self._columns.height, np.int64)
+        ask, cards = max(shape.asks), self._columns.cards(np.arange(self._columns.height))
+        room = fit.room(ask.share, shape.unshared, cards, self.eligibility.card_faults(shape.cards) == 0)
+        lacking: Ints = ask.count - room.fits.sum(axis=1)
+        return lacking
+
     def eligible_cards(self, shape: Shape, row: int) -> list[bool]:
         return [not fault for fault in self.eligibility.card_faults(shape.cards)[row].tolist()]
 

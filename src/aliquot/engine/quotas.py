@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
+from operator import add, sub
 from typing import NamedTuple
 
 from aliquot.engine.charges import CORES, FIRM, MIB, Charge, Tally, on_model
@@ -68,7 +69,7 @@ class Quotas:
         self._namespace_quotas = {}
         for quota in quotas:
             mib, cores = self._namespace_quotas.get(quota.namespace, (None, None))
-            self._namespace_quotas[quota.namespace] = _least(mib, quota.memory_mib), _least(cores, quota.cores)
+            self._namespace_quotas[quota.namespace] = least(mib, quota.memory_mib), least(cores, quota.cores)
         self._retally()
 
     def charge(self, uid: str, charge: Charge | None) -> None:
@@ -156,13 +157,13 @@ class Quotas:
     def _of_real_pods(tally: Tally) -> tuple[Amounts, Amounts]:
         """Allocated and requested, without the successors of moved pods, which do not exist yet."""
         moved = tuple(tally.figures[State.MOVED])
-        return plus(tuple(map(tally.held, Resource)), moved, -1), plus(tuple(map(tally.requested, Resource)), moved, -1)
+        return minus(tuple(map(tally.held, Resource)), moved), minus(tuple(map(tally.requested, Resource)), moved)
 
     def _claimant(self, queue: Queue, resource: Resource) -> Claimant:
         allowance = queue.allowances[resource]
         tally = self.tallies[queue.name]
         # Without the victims that will come back, the shares would shift, and shift again when they do.
-        demand = _least(tally.requested(resource) + tally.returning[resource], allowance.limit) or 0
+        demand = least(tally.requested(resource) + tally.returning[resource], allowance.limit) or 0
         usage = None if self.usage is None else self.usage.get(queue.name, NOTHING)[resource]
         return Claimant(allowance.quota, allowance.weight, demand, queue.priority, usage)
 
@@ -206,7 +207,7 @@ class Quotas:
 @lru_cache(maxsize=4096)
 def _due(allowances: tuple[Allowance, ...], shares: Amounts) -> tuple[int | None, ...]:
     return tuple(
-        _least(None if allowance.quota is None else max(allowance.quota, share), allowance.limit)
+        least(None if allowance.quota is None else max(allowance.quota, share), allowance.limit)
         for allowance, share in zip(allowances, shares, strict=True)
     )
 
@@ -215,9 +216,13 @@ def within(amounts: Iterable[int], bounds: Iterable[int | None]) -> bool:
     return all(bound is None or amount <= bound for amount, bound in zip(amounts, bounds, strict=True))
 
 
-def plus(one: Amounts, other: Amounts, times: int = 1) -> Amounts:
-    return tuple(mine + times * theirs for mine, theirs in zip(one, other, strict=False))
+def plus(one: Amounts, other: Amounts) -> Amounts:
+    return tuple(map(add, one, other))
 
 
-def _least(one: int | None, other: int | None) -> int | None:
+def minus(one: Amounts, other: Amounts) -> Amounts:
+    return tuple(map(sub, one, other))
+
+
+def least(one: int | None, other: int | None) -> int | None:
     return other if one is None else one if other is None else min(one, other)

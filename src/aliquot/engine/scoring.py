@@ -1,7 +1,7 @@
 """Each shape's fit and cost on every node, redone only where a node has changed.
 
-Many changed nodes are scored at once, with NumPy. After one placement only one has changed, and mostly into a state
-that some node has been in before, so its score is looked up.
+Many changed nodes are scored at once, with NumPy. After a placement or an eviction only a few have changed, and mostly
+into a state that some node has been in before, so their scores are looked up.
 """
 
 from collections.abc import Hashable, Sequence
@@ -22,6 +22,7 @@ from aliquot.model.policy import CardKey, Policy
 NO_FIT = np.iinfo(np.int64).max
 _MOST_CELLS = 1 << 22
 _MOST_KNOWN = 1 << 14
+_FEW = 8  # changed nodes, above which NumPy is quicker than looking each one up
 
 
 class Scores:
@@ -66,17 +67,15 @@ class Scorer:
     def scores(self, shape: Shape, attached_version: int) -> Scores:
         """`attached_version` changes with the devices that belong to no one node."""
         columns, scores = self._columns, self._scores[shape]
-        is_stale = bool(shape.claims) and scores.attached_version != attached_version
-        few = None if is_stale or scores.unsure else scores.cursor.advance_by_few(columns)
-        if few is not None:
-            self._look_up(shape, scores, few)
-            return scores
         rows = scores.cursor.advance(columns, columns.changed_at)
-        if is_stale:
+        if shape.claims and scores.attached_version != attached_version:
             scores.attached_version = attached_version
             rows = np.union1d(rows, ((scores.cost == NO_FIT) | (scores.rank > 0)).nonzero()[0])
         if scores.unsure:
             rows, scores.unsure = np.union1d(rows, scores.unsure), ()
+        elif len(rows) <= _FEW:
+            self._look_up(shape, scores, rows.tolist())
+            return scores
         scores.cost[rows] = NO_FIT
         if shape.claims:
             scores.rank[rows] = 0
@@ -86,7 +85,7 @@ class Scorer:
         self._work_out(shape, scores, rows[is_open])
         return scores
 
-    def _look_up(self, shape: Shape, scores: Scores, rows: set[int]) -> None:
+    def _look_up(self, shape: Shape, scores: Scores, rows: list[int]) -> None:
         new: dict[int, Hashable] = {}
         for row in rows:
             scores.cost[row] = NO_FIT
@@ -100,7 +99,7 @@ class Scorer:
             else:
                 new[row] = state
         if new:
-            self._work_out(shape, scores, np.array(sorted(new)))
+            self._work_out(shape, scores, np.array(list(new)))
             if len(self._known) > _MOST_KNOWN:
                 self._known.clear()
             for row in new.keys() - scores.unsure:

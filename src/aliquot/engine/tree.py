@@ -1,6 +1,7 @@
 """The hierarchy of queues. A queue that is broken takes its descendants with it, and no other."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 
 from aliquot.model.queues import Queue
 from aliquot.model.refusals import Reason, Refusal
@@ -15,6 +16,7 @@ class Tree:
         for name in sorted(queues):
             named.setdefault(queues[name].parent, []).append(name)
         self._parents = named.keys()
+        self.has_min_runtimes = any(queue.preempt_min_runtime or queue.reclaim_min_runtime for queue in queues.values())
         reached: list[str | None] = [None]
         for parent in reached:
             sound = self.children[parent] = [name for name in named.get(parent, ()) if not queues[name].problem]
@@ -52,5 +54,9 @@ class Tree:
 
     def sides(self, one: str, other: str) -> tuple[str, str]:
         """The two ancestors just below the point where the paths of two leaves split."""
-        pairs = zip(reversed(self.paths[one]), reversed(self.paths[other]), strict=False)
-        return next(pair for pair in pairs if pair[0] != pair[1])
+        return _sides(self.paths[one], self.paths[other])
+
+
+@lru_cache(maxsize=4096)
+def _sides(one: tuple[str, ...], other: tuple[str, ...]) -> tuple[str, str]:
+    return next(pair for pair in zip(reversed(one), reversed(other), strict=False) if pair[0] != pair[1])
