@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from operator import add, sub
-from typing import NamedTuple
+
+from msgspec import Struct, structs
 
 from aliquot.engine.fit import suits
 from aliquot.engine.holdings import Loads
@@ -26,7 +27,7 @@ _STATES = range(len(State))
 _RUNNING, _NOMINATED, _MOVED = State.RUNNING, State.NOMINATED, State.MOVED
 
 
-class Charge(NamedTuple):
+class Charge(Struct, frozen=True, gc=False):
     queue: str | None
     namespace: str
     state: State
@@ -94,10 +95,15 @@ def kinds_for(shape: Shape, kinds: frozenset[CardKind]) -> Sequence[CardKind]:
 
 
 def _charge(pod: Pod, models: Models, gpu: int, mib: int, cores: int) -> Charge:
-    resources, job = dict(pod.shape.resources), pod.job
+    figures = _figures(pod.shape, pod.job.preemptible, gpu, mib, cores)
+    return Charge(pod.job.queue, pod.namespace, pod.state, figures, models, pod.returns)
+
+
+@lru_cache(maxsize=4096)
+def _figures(shape: Shape, preemptible: bool, gpu: int, mib: int, cores: int) -> tuple[int, ...]:
+    resources = dict(shape.resources)
     amounts = (gpu, resources.get(CPU, 0), resources.get(MEMORY, 0))
-    figures = amounts + ((0, 0, 0) if job.preemptible else amounts) + (mib, cores)
-    return Charge(job.queue, pod.namespace, pod.state, figures, models, pod.returns)
+    return amounts + ((0, 0, 0) if preemptible else amounts) + (mib, cores)
 
 
 def with_claims(charge: Charge, costs: Sequence[tuple[str, int]], *, firm: bool) -> Charge:
@@ -105,13 +111,13 @@ def with_claims(charge: Charge, costs: Sequence[tuple[str, int]], *, firm: bool)
     figures, total = list(charge.figures), sum(cost for _, cost in costs)
     figures[Resource.GPU] += total
     figures[FIRM + Resource.GPU] += total * firm
-    return charge._replace(figures=tuple(figures), models=(*charge.models, *costs))
+    return structs.replace(charge, figures=tuple(figures), models=(*charge.models, *costs))
 
 
 def made_firm(charge: Charge, gpu: int) -> Charge:
     figures = list(charge.figures)
     figures[FIRM + Resource.GPU] += gpu
-    return charge._replace(figures=tuple(figures))
+    return structs.replace(charge, figures=tuple(figures))
 
 
 def on_model(models: Iterable[tuple[str, int]], name: str) -> int:

@@ -8,7 +8,7 @@ the room that is free both then and at this moment, so a pod placed in it takes 
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from aliquot.engine.charges import Charge, charge_for
 from aliquot.engine.columns import Columns
@@ -57,6 +57,7 @@ class Account:
 
     def __init__(self, stock: Stock) -> None:
         self.node: Node | None = None
+        self.cards: tuple[Card, ...] = ()
         self.is_server = False
         self.is_claimable = False  # a DRA driver publishes some of its cards
         self._stock = stock
@@ -65,10 +66,6 @@ class Account:
         self.loads: dict[str, Loads] = {}  # by pod UID
         self._guessing = False  # some pod's cards are not named, so any change may move the guess
         self._settle()
-
-    @property
-    def cards(self) -> tuple[Card, ...]:
-        return self.node.cards if self.node else ()
 
     def soon(self) -> Taken:
         return self._with_claims(self._running_and(self._kept, self._kept), self._stock.soon)
@@ -95,6 +92,10 @@ class Account:
                 if (at := positions.get(use.card)) is not None:
                     yield holding.key, at, claimed_load(self.cards[at], max(use.cost, 1))
 
+    def charge_of(self, pod: Pod) -> Charge:
+        """For its slices and whole cards, and not its claims."""
+        return charge_for(pod, self.cards, self.loads[pod.uid])
+
     def payer_of(self, claim: str) -> str | None:
         """The UID of the one of its pods that a claim is charged to."""
         payer = self._stock.holdings[claim].payer
@@ -106,7 +107,7 @@ class Account:
         return sliced.union(at for _, at, _ in self.claim_loads(pod)) if pod.claims else sliced
 
     def describe(self, node: Node | None) -> None:
-        self.node = node
+        self.node, self.cards = node, node.cards if node else ()
         self.is_server = Mode.REMOTE in [card.mode for card in self.cards]
         self.is_claimable = any(card.claim_key for card in self.cards)
         self._settle()
@@ -119,15 +120,18 @@ class Account:
 
     def replace(self, before: Pod | None, after: Pod | None) -> bool:
         """Whether the other pods' loads were worked out anew."""
-        moved = False
+        moved, named = False, None
         if before is not None:
             del self.pods[before.uid]
             loads = self.loads.pop(before.uid)
+            if after is not None and after.holds is before.holds and not self._guessing:
+                named = loads  # only its state has changed, as a victim's does
             self._sum_for(before).add(before, loads, -1)
             moved = bool(loads) and self._guessing
         if after is not None:
             self.pods[after.uid] = after
-            named = named_loads(self.cards, after) if self.node else {}
+            if named is None:
+                named = named_loads(self.cards, after) if self.node else {}
             self.loads[after.uid] = named or {}
             self._sum_for(after).add(after, named or {}, 1)
             moved |= named is None or (bool(named) and self._guessing)
@@ -205,30 +209,29 @@ class Ledger:
         account.row = row
         account.describe(node)
         self.nodes_version += 1
-        self._publish(name, list(account.pods.values()))
+        self._publish(name, account, account.pods.values())
 
     def replace(self, before: Pod | None, after: Pod | None) -> bool:
         """Either may be on no node. Whether the guess about other pods' cards may have moved."""
         old, new = before and before.node, after and after.node
-        moved = False
-        for name in (old,) if old == new else (old, new):
-            if not name:
-                continue
-            account = self._open(name)
-            coming = after if name == new else None
-            settled = account.replace(before if name == old else None, coming)
-            self._publish(name, list(account.pods.values()) if settled else [coming] if coming else [])
-            moved |= settled
-        return moved
+        if old and old == new:
+            return self._replace_on(old, before, after)
+        moved = self._replace_on(old, before, None) if old else False
+        return (self._replace_on(new, None, after) or moved) if new else moved
 
     def devices_changed(self, name: str) -> None:
         """Claims have taken or freed devices of the node, or its devices are others now."""
         if (account := self._accounts.get(name)) is not None:
-            self._publish(name, list(account.pods.values()) if account.claims_changed() else [])
+            self._publish(name, account, account.pods.values() if account.claims_changed() else ())
 
     def recharge(self, pod: Pod) -> None:
-        account = self._accounts[pod.node or ""]
-        self._charged(pod, charge_for(pod, account.cards, account.loads[pod.uid]))
+        self._charged(pod, self._accounts[pod.node or ""].charge_of(pod))
+
+    def _replace_on(self, name: str, before: Pod | None, after: Pod | None) -> bool:
+        account = self._accounts.get(name) or self._open(name)
+        settled = account.replace(before, after)
+        self._publish(name, account, account.pods.values() if settled else (after,) if after else ())
+        return settled
 
     def _open(self, name: str) -> Account:
         if name not in self._accounts:
@@ -248,10 +251,9 @@ class Ledger:
             offered = (gpu, node.allocatable.get(CPU, 0), node.allocatable.get(MEMORY, 0))
             self.supply = tuple(total + times * amount for total, amount in zip(self.supply, offered, strict=True))
 
-    def _publish(self, name: str, pods: list[Pod]) -> None:
-        account = self._accounts[name]
-        for pod in pods:
-            self.recharge(pod)
+    def _publish(self, name: str, account: Account, recharged: Iterable[Pod]) -> None:
+        for pod in recharged:
+            self._charged(pod, account.charge_of(pod))
         if account.is_server or self._stock.servers_in_local_use:
             self._stock.note_local_use(name, account.is_server and any(load.slots for load in account.now()[1]))
         if account.node is not None:

@@ -172,11 +172,9 @@ class Load(NamedTuple):
         return self.memory_mib <= card.memory_mib and self.cores <= card.cores and self.slots <= card.slots
 
     def plus(self, other: Self, times: int = 1) -> "Load":
-        return Load(
-            self.memory_mib + times * other.memory_mib,
-            self.cores + times * other.cores,
-            self.slots + times * other.slots,
-        )
+        (mib, cores, slots), (more_mib, more_cores, more_slots) = self, other
+        # Every change of the ledger comes through here, and `Load(...)` would take as long again.
+        return tuple.__new__(Load, (mib + times * more_mib, cores + times * more_cores, slots + times * more_slots))
 
 
 def peak_load(card: Card, shares: list[tuple[Span, Share]]) -> Load:
