@@ -2,16 +2,35 @@
 
 from collections import deque
 from collections.abc import Callable
+from itertools import islice
 
 import numpy as np
 
 from aliquot.engine.columns import Mask
+from aliquot.engine.crew import Crew
 from aliquot.engine.placer import Place
 from aliquot.engine.roster import View
 from aliquot.engine.seating import open_to, put_best
 from aliquot.engine.trial import Trial
 from aliquot.engine.world import World
 from aliquot.model.pods import Pod, Shape, State
+
+
+def has_a_node_each(world: World, crew: Crew, pods: list[Pod]) -> bool:
+    """The quick way to see that pods of one plain shape would fit an idle cluster. False proves nothing."""
+    root, shape = crew.job.root, pods[0].shape if pods else None
+    if shape is None or root.parts or root.required or any(pod.shape != shape for pod in pods):
+        return False
+    if shape.claims or len(shape.asks) > 1 or shape.same_numa:
+        return False
+    taken = {pod.node for pod in crew.pods.values()}
+    nodes = map(world.ledger.soon.node, world.soon.ever_open(shape, None).nonzero()[0].tolist())
+    large_enough = (
+        node
+        for node in nodes
+        if node.name not in taken and all(node.allocatable.get(name, 0) >= n for name, n in shape.resources)
+    )
+    return len(list(islice(large_enough, len(pods)))) == len(pods)
 
 
 class Drainer:

@@ -7,7 +7,7 @@ from msgspec import structs
 from aliquot.engine.assembly import Assembly
 from aliquot.engine.clearing import Clearing
 from aliquot.engine.crew import Crew
-from aliquot.engine.draining import Drainer
+from aliquot.engine.draining import Drainer, has_a_node_each
 from aliquot.engine.grounds import Consolidation, Grounds, Preemption, Reclaim
 from aliquot.engine.hunt import Hunt
 from aliquot.engine.protection import Protection
@@ -78,6 +78,8 @@ class Evicting:
             self._nodes_version, self._could_fit = world.ledger.nodes_version, {}
         is_tied = any(map(world.company.binds, pods))
         key = crew.job.root, is_tied, tuple(pod.shape for pod in pods)
+        if key not in self._could_fit and not is_tied and has_a_node_each(world, crew, pods):
+            self._could_fit[key] = True
         if key not in self._could_fit:
             with world.what_if():
                 drainer = Drainer(world, ends=lambda _: True)

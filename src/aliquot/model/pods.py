@@ -41,7 +41,7 @@ class Shape(Struct, frozen=True, cache_hash=True):
 
     @property
     def most_cards(self) -> int:
-        return max((ask.count for ask in self.asks), default=0)
+        return self.asks[-1].count if self.asks else 0
 
 
 class State(IntEnum):
