@@ -14,41 +14,15 @@ from aliquot.engine.hunt import Hunt
 from aliquot.engine.protection import Protection
 from aliquot.engine.quotas import Cap
 from aliquot.engine.roster import View
-from aliquot.engine.seating import affordable, is_sound, keeps_its_promises, only, open_to, put_best, seat
+from aliquot.engine.seating import affordable, only, open_to, put_best, seat
+from aliquot.engine.sparing import lots_of, spare
 from aliquot.engine.topology import Topology
 from aliquot.engine.world import WhatIf, World
 from aliquot.model.decisions import Action
-from aliquot.model.pods import Pod, Shape, State
+from aliquot.model.pods import Pod, Shape, State, moved_uid
 from aliquot.model.refusals import Reason
 
 _MOST_OPTIONS = 32  # sets of victims tried for one pod
-_MOST_RESEATS = 400  # pods seated anew in order to spare a victim
-
-
-def moved_uid(uid: str) -> str:
-    return f"{uid}/moved"
-
-
-def lots_of(world: World, victims: list[Pod]) -> list[list[Pod]]:
-    """Victims in the lots in which they can be spared: alone, or with the rest of a gang that has fallen."""
-    lots: dict[str, list[Pod]] = {}
-    for victim in victims:
-        fell = not victim.job.root.is_loose and not world.crews[victim.job_key].running.get(victim.part)
-        lots.setdefault(victim.job_key if fell else victim.uid, []).append(victim)
-    return list(lots.values())
-
-
-def put_back(world: World, victim: Pod) -> None:
-    world.put(structs.replace(victim, state=State.RUNNING, returns=False))
-    if moved_uid(victim.uid) in world.pods:
-        world.drop(moved_uid(victim.uid))
-
-
-def is_displaced(world: World, victim: Pod) -> bool:
-    """The quick answer for most victims: its cards are promised, and it would overfill them."""
-    account = world.ledger.account(victim.node or "")
-    used = account.soon()[1]
-    return any(not used[at].plus(load).fits(account.cards[at]) for at, load in account.loads[victim.uid].items())
 
 
 class Clearing:
@@ -149,38 +123,12 @@ class Clearing:
         return True
 
     def _spare(self, trial: WhatIf) -> None:
-        """Victims were chosen pod by pod, so a later one may have made an earlier one needless."""
         world = self._world
         nominees = [uid for uid in trial.originals() if uid in self._crew.pods and world.pods[uid].node]
-        lots = lots_of(world, self.victims)
-        if len(lots) <= 1 and len(nominees) == 1:
-            return
-        reseats = _MOST_RESEATS
-        for lot in sorted(lots, key=self._protection.loss, reverse=True):
-            reseats -= len(nominees)
-            self._try_to_spare(lot, nominees, reseat=reseats >= 0)
+        lots = sorted(lots_of(world, self.victims), key=self._protection.loss, reverse=True)
+        if len(lots) > 1 or len(nominees) != 1:
+            spare(world, lots, nominees, self.beneficiaries, self._seat_in_free_room)
 
-    def _try_to_spare(self, lot: list[Pod], nominees: list[str], *, reseat: bool) -> None:
-        world = self._world
-        if not reseat and any(is_displaced(world, victim) for victim in lot):
-            return
-        with world.what_if() as trial:
-            for victim in lot:
-                put_back(world, victim)
-            if reseat:
-                spared = self._reseat(lot, nominees)
-            else:
-                spared = all(is_sound(world, world.pods[self.beneficiaries[victim.uid]]) for victim in lot)
-                spared = spared and all(keeps_its_promises(world, victim.node) for victim in lot)
-            if spared:
-                trial.keep()
-
-    def _reseat(self, lot: list[Pod], nominees: list[str]) -> bool:
-        world = self._world
-        for uid in nominees:
-            world.put(world.pods[uid].unplaced())
-        if not all(
-            keeps_its_promises(world, victim.node) for victim in lot
-        ):  # a moved pod's new place may be in the way
-            return False
-        return Assembly(world, self._topology, self._crew, partial(seat, world, state=State.NOMINATED)).step()
+    def _seat_in_free_room(self) -> bool:
+        seating = partial(seat, self._world, state=State.NOMINATED)
+        return Assembly(self._world, self._topology, self._crew, seating).step()

@@ -4,14 +4,14 @@ from collections.abc import Callable
 
 from msgspec import structs
 
-from aliquot.engine.clearing import is_displaced, lots_of, moved_uid, put_back
 from aliquot.engine.crew import rank
 from aliquot.engine.nominations import KEEP_SECONDS, Nominations
 from aliquot.engine.protection import Protection
 from aliquot.engine.seating import is_sound, keeps_its_promises, seat
+from aliquot.engine.sparing import is_displaced, lots_of, put_back
 from aliquot.engine.world import World
 from aliquot.model.decisions import Clearance, Decisions, Eviction
-from aliquot.model.pods import Placement, Pod, State
+from aliquot.model.pods import Placement, Pod, State, moved_uid
 
 
 class Docket:

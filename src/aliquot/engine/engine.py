@@ -5,11 +5,11 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from msgspec import structs
 
 from aliquot.engine.candidates import STEPS_PER_NODE
-from aliquot.engine.clearing import put_back
 from aliquot.engine.cycle import Cycle
 from aliquot.engine.inquiry import Inquiry
 from aliquot.engine.latecomers import cards_for_bound
 from aliquot.engine.mix import Mix, fleet_of
+from aliquot.engine.sparing import put_back
 from aliquot.engine.stock import Holding
 from aliquot.engine.waiting import Explainer, Why
 from aliquot.engine.world import World

@@ -70,6 +70,12 @@ class Account:
     def soon(self) -> Taken:
         return self._with_claims(self._running_and(self._kept, self._kept), self._stock.soon)
 
+    def soon_on(self, position: int) -> Load:
+        """What `soon` has for one card."""
+        if self.is_claimable:
+            return self.soon()[1][position]
+        return self._running.used[position].plus(self._kept.used[position])
+
     def now(self) -> Taken:
         return self._with_claims(self._running_and(self._kept, self._leaving), self._stock.soon, self._stock.actual)
 

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from aliquot.engine.clearing import moved_uid
 from aliquot.engine.crew import Crew
 from aliquot.engine.seating import fits_beside, is_sound, only, seat
 from aliquot.engine.world import World
-from aliquot.model.pods import Move, Pod, Shape, State
+from aliquot.model.pods import Move, Pod, Shape, State, moved_uid
 
 KEEP_SECONDS = 300.0
 _MOST_DISPLACEMENTS = 3  # of one job, so that a ring of jobs cannot pass one place around for ever

@@ -72,6 +72,11 @@ class Move(Struct, frozen=True):
     resources: tuple[tuple[str, int], ...]
 
 
+def moved_uid(uid: str) -> str:
+    """Of the placeholder that keeps that place."""
+    return f"{uid}/moved"
+
+
 class Nomination(Struct, frozen=True):
     """Room that was kept for a pod, as recorded on it."""
 
@@ -81,7 +86,7 @@ class Nomination(Struct, frozen=True):
     moves: tuple[Move, ...] = ()
 
 
-class Pod(Struct, frozen=True):
+class Pod(Struct, frozen=True, gc=False):
     uid: str
     namespace: str
     name: str
@@ -156,7 +161,7 @@ class Pod(Struct, frozen=True):
         )
 
 
-class Placement(Struct, frozen=True):
+class Placement(Struct, frozen=True, gc=False):
     pod: Pod
     node: str
     grants: Grants
