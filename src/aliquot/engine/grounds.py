@@ -9,7 +9,7 @@ from aliquot.engine.crew import Crew
 from aliquot.engine.quotas import least, minus, plus, within
 from aliquot.engine.world import World
 from aliquot.model.decisions import Action
-from aliquot.model.pods import Pod, State
+from aliquot.model.pods import Pod, Shape, State
 from aliquot.model.queues import Amounts, Queue, Resource
 
 _MOST_MOVES = 16  # for one waiting pod
@@ -31,6 +31,7 @@ class Grounds(ABC):
         self._queue = crew.job.queue
         self._demand = demand
         self._remind = remind
+        self._has_place: dict[Shape, bool] = {}
 
     @property
     @abstractmethod
@@ -40,6 +41,10 @@ class Grounds(ABC):
     @abstractmethod
     def shelves(self) -> Iterator[dict[str, Pod]]:
         """The pods that might be evicted. Nothing, if the job has no such grounds."""
+
+    def forget(self) -> None:
+        """Another of the job's pods has been seated."""
+        self._has_place.clear()
 
     def admits(self, pod: Pod) -> bool:
         """Whether the pod may go, other victims aside."""
@@ -93,8 +98,11 @@ class Consolidation(Grounds):
                     yield from filter(None, by_priority.values())
 
     def admits(self, pod: Pod) -> bool:
-        movable = pod.movable and self._world.stock.goes_with(pod)
-        return super().admits(pod) and movable and self._world.soon.best(pod.shape) is not None
+        if not (super().admits(pod) and pod.movable and (not pod.claims or self._world.stock.goes_with(pod))):
+            return False
+        if pod.shape not in self._has_place:
+            self._has_place[pod.shape] = self._world.soon.best(pod.shape) is not None
+        return self._has_place[pod.shape]
 
     def allows(self, lots: Lots) -> bool:
         # A gang's pods would have to find room together, and one that has a topology is not free to go anywhere.

@@ -65,12 +65,13 @@ class Hunt:
         self, grounds: Grounds, pod: Pod, shape: Shape, allowed: Mask | None, earlier: list[Pod]
     ) -> Generator[Option, None, None]:
         """Cheapest first. Asking for the next turns the last one down."""
+        grounds.forget()
         heap = self._heap(shape, allowed)
         while heap:
             _, name_rank, node, skip = heapq.heappop(heap)
-            found = _Search(self._world, self._protection, grounds, pod, shape, node, earlier).options(
-                self._alive(node, shape)
-            )
+            if not (pool := [each for each in self._alive(node, shape) if grounds.admits(each)]):
+                continue
+            found = _Search(self._world, self._protection, grounds, pod, shape, node, earlier).options(pool)
             for at, option in enumerate(found[skip:], skip):
                 if heap and (option.loss, name_rank) > heap[0][:2]:
                     heapq.heappush(heap, (option.loss, name_rank, node, at))
@@ -143,8 +144,7 @@ class _Search:
         self._account: Account = world.ledger.account(node)
         self._trial = Trial(world.stock, self._account, shape, world.soon.eligible_cards(shape, self._account.row))
 
-    def options(self, candidates: list[Pod]) -> list[Option]:
-        pool = [pod for pod in candidates if self._grounds.admits(pod)]
+    def options(self, pool: list[Pod]) -> list[Option]:
         if self._partners and not self._is_enough(pool):  # its affinity needs some of them to stay
             pool = [pod for pod in pool if pod.uid not in self._partners]
         if not pool or not self._is_enough(pool):
