@@ -1,8 +1,10 @@
 import pytest
 
+from aliquot.engine.fleet import Fleet
 from aliquot.engine.mix import MOST_DEMANDS, Mix
-from aliquot.model.cards import WHOLE_PORTION, Ask, CardKind, Share
+from aliquot.model.cards import WHOLE_PORTION, Ask, Card, Share
 from aliquot.model.filters import CardFilter, ModelFilter
+from aliquot.model.nodes import Node
 from aliquot.model.pods import Shape
 from aliquot.model.policy import Policy
 from tests.support.objects import bare_node, granted, node, pod
@@ -63,18 +65,33 @@ def test_free_form_requests_make_a_bounded_number_of_weights():
     for mib in range(1, 5000):
         mix.count(Shape(asks=(Ask(1, Share(mib)),)), 1)
     mix.count(Shape(asks=(Ask(1, Share(4001)),)), 100)
-    weights = mix.weigh({})
+    weights = mix.weigh(Fleet([]))
     assert len(weights) == MOST_DEMANDS
     assert max(weights, key=weights.get).share == Share(4001)
 
 
-def test_the_default_keeps_a_scarce_model_for_the_pods_that_need_it():
+def by_annotation(name, model):
+    return pod(name, gpu=1, annotations={"nvidia.com/use-gputype": model})
+
+
+def by_selector(name, model):
+    return pod(name, gpu=1, spec={"nodeSelector": {"pool": model}})
+
+
+def by_affinity(name, model):
+    terms = [{"matchExpressions": [{"key": "pool", "operator": "In", "values": [model]}]}]
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
+    return pod(name, gpu=1, spec={"affinity": {"nodeAffinity": required}})
+
+
+@pytest.mark.parametrize("naming", [by_annotation, by_selector, by_affinity])
+def test_the_default_keeps_a_scarce_model_for_the_pods_that_need_it(naming):
     # More pods name the common model, but it has room for them and to spare.
-    fleet = [node("rare", 16000, model="T4"), node("common", *[16000] * 4)]
-    picky = [
-        pod(f"later-{n}", gpu=1, annotations={"nvidia.com/use-gputype": model})
-        for n, model in enumerate(["A100", "A100", "T4"])
+    fleet = [
+        node("rare", 16000, model="T4", labels={"pool": "T4"}),
+        node("common", *[16000] * 4, labels={"pool": "A100"}),
     ]
+    picky = [naming(f"later-{n}", model) for n, model in enumerate(["A100", "A100", "T4"])]
     result = plan(*fleet, pod("any", gpu=1), *picky)
     assert (result.node("any"), result.pending) == ("common", {})
 
@@ -84,7 +101,11 @@ def test_the_default_keeps_a_large_card_for_the_pod_that_needs_it():
     assert not plan(*fleet, *(pod(f"small-{n}", mem=8000) for n in range(6)), pod("vast", mem=80000)).pending
 
 
-SMALL, LARGE = CardKind(16000, "T4", 100), CardKind(80000, "A100", 100)
+def alike(model, mib, nodes, cards):
+    return [Node(f"{model}-{n}", {}, tuple(Card(None, at, model, mib) for at in range(cards))) for n in range(nodes)]
+
+
+FLEET = Fleet([alike("T4", 16000, 36, 2), alike("A100", 80000, 1, 8)])
 
 
 @pytest.mark.parametrize(
@@ -103,5 +124,5 @@ def test_a_shape_counts_more_where_its_cards_are_few_and_needed(count, mib, mode
     mix = Mix()
     mix.count(Shape(resources=(("cpu", 1),), asks=(Ask(1, Share(portion=WHOLE_PORTION)),)), 380)
     mix.count(Shape(asks=(Ask(count, Share(mib)),), cards=CardFilter(ModelFilter(models))), pods)
-    weights = {demand.cpu_milli: weight for demand, weight in mix.weigh({(SMALL, 2): 72, (LARGE, 8): 8}).items()}
+    weights = {demand.cpu_milli: weight for demand, weight in mix.weigh(FLEET).items()}
     assert weights[0] / pods == pytest.approx(times * weights[1] / 380)

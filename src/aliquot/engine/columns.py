@@ -5,7 +5,7 @@ for the changed rows alone.
 """
 
 import zlib
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -92,6 +92,14 @@ class Columns:
         """The rows that hold a node, in order of name."""
         order = np.argsort(self.name_rank())
         return order[: self.height - len(self._spare_rows)]
+
+    def alike(self) -> Iterable[list[Node]]:
+        """The nodes, in groups whose cards differ only in name."""
+        groups: dict[int, list[Node]] = {}
+        for build, node in zip(self.builds, self.nodes, strict=True):
+            if node is not None:
+                groups.setdefault(build, []).append(node)
+        return groups.values()
 
     def cards(self, rows: Ints) -> Cards:
         self._catch_up()

@@ -6,9 +6,10 @@ from msgspec import structs
 
 from aliquot.engine.candidates import STEPS_PER_NODE
 from aliquot.engine.cycle import Cycle
+from aliquot.engine.fleet import Fleet
 from aliquot.engine.inquiry import Inquiry
 from aliquot.engine.latecomers import cards_for_bound
-from aliquot.engine.mix import Mix, fleet_of
+from aliquot.engine.mix import Mix
 from aliquot.engine.sparing import put_back
 from aliquot.engine.stock import Holding
 from aliquot.engine.waiting import Explainer, Why
@@ -230,7 +231,7 @@ class Engine:
     def reweigh(self) -> None:
         """Take the packing weights from the current pods now, without waiting for them to drift."""
         self._weighed_kinds = self.ledger.kinds
-        weights = self._mix.weigh(fleet_of(self.ledger.now))
+        weights = self._mix.weigh(Fleet(self.ledger.now.alike()))
         self._world.now.scorer.set_weights(weights)
         self._world.soon.scorer.set_weights(weights)
 

@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from fractions import Fraction
 from functools import lru_cache
 
-import numpy as np
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from aliquot.engine.columns import Columns
+from aliquot.engine.fleet import Fleet, Where
 from aliquot.model.cards import ALL_CORES, MAX_CARDS_PER_NODE, MILLION, CardKind, Share
 from aliquot.model.filters import ModelFilter
 from aliquot.model.pods import Shape
 
 MOST_DEMANDS = 128
+_MOST_WHERES = 32  # each costs a look at the labels of most nodes
 _MOST_SCARCITY = Fraction(32)  # or the pods of one rare card would leave no weight to tell the others apart
 
 
@@ -34,20 +34,19 @@ class Demand(Struct, frozen=True, order=True, cache_hash=True):
 
 
 Weights = dict[Demand, int]
-Fleet = Mapping[tuple[CardKind, int], int]  # cards in service, by their kind and by how many their node has
 
 
 class Mix:
     def __init__(self) -> None:
-        self._counts: Counter[Demand] = Counter()
+        self._counts: Counter[tuple[Demand, Where]] = Counter()
         self._weighed = 0
         self._changes = 0
 
     def count(self, shape: Shape, times: int) -> None:
-        for demand in _demands(shape):
-            self._counts[demand] += times
-            if not self._counts[demand]:
-                del self._counts[demand]
+        for key in _demands(shape):
+            self._counts[key] += times
+            if not self._counts[key]:
+                del self._counts[key]
             self._changes += 1
 
     @property
@@ -61,25 +60,30 @@ class Mix:
         self._changes = 0
         weights: Weights = {}
         leaders: dict[object, Demand] = {}
-        for demand, count in _commonest_first(self._counts):
+        for demand, count in _commonest_first(_by_model(self._counts, fleet)):
             leader = leaders.setdefault(_bucket(demand), demand)
             weights[leader] = weights.get(leader, 0) + count
         pods = dict(_commonest_first(weights)[:MOST_DEMANDS])
-        scarcity = _scarcity(pods, fleet)
+        scarcity = _scarcity(pods, fleet.cards)
         # A pod of several cards is the harder to place, and the more to lose.
         return {each: int(n * math.isqrt(each.count * MILLION) * scarcity[each]) for each, n in pods.items()}
 
 
-def fleet_of(columns: Columns) -> Fleet:
-    kind = columns.cards(np.arange(columns.height)).kind
-    step = MAX_CARDS_PER_NODE + 1
-    codes, cards = np.unique(kind * step + (kind > 0).sum(axis=1, keepdims=True), return_counts=True)
-    kinds = {number: each for each, number in columns.kinds.items() if each}
-    counted = zip(codes.tolist(), cards.tolist(), strict=True)
-    return {(kinds[code // step], code % step): count for code, count in counted if code // step in kinds}
+def _by_model(counts: Mapping[tuple[Demand, Where], int], fleet: Fleet) -> Weights:
+    """A pod whose selector or affinity leaves it only some models counts as if it had named those."""
+    pods: Counter[Where] = Counter()
+    for (_, where), count in counts.items():
+        pods[where] += count
+    commonest = sorted(pods.keys() - {Where()}, key=lambda where: (-pods[where], repr(where)))[:_MOST_WHERES]
+    models_at = {where: fleet.models_at(where) for where in commonest}
+    demands: Counter[Demand] = Counter()
+    for (demand, where), count in counts.items():
+        models = tuple(filter(demand.models.allows, models_at.get(where) or ()))
+        demands[structs.replace(demand, models=ModelFilter(models, exact=True)) if models else demand] += count
+    return demands
 
 
-def _scarcity(pods: Weights, fleet: Fleet) -> dict[Demand, Fraction]:
+def _scarcity(pods: Weights, fleet: Mapping[tuple[CardKind, int], int]) -> dict[Demand, Fraction]:
     """How many times more each shape counts, because its model, memory or width confines it to part of the cluster.
 
     Pods confined to a tenth of the GPU count ten times, if they also ask for a tenth of all that is asked. If they ask
@@ -102,9 +106,10 @@ def _scarcity(pods: Weights, fleet: Fleet) -> dict[Demand, Fraction]:
 
 
 @lru_cache(maxsize=4096)
-def _demands(shape: Shape) -> tuple[Demand, ...]:
+def _demands(shape: Shape) -> tuple[tuple[Demand, Where], ...]:
     asks = (ask for ask in shape.asks if ask.count <= MAX_CARDS_PER_NODE and not ask.share.profile)
-    return tuple(Demand(shape.cpu_milli, ask.count, ask.share, shape.cards.models) for ask in asks)
+    where = Where(shape.nodes.selector, shape.nodes.affinity)
+    return tuple((Demand(shape.cpu_milli, ask.count, ask.share, shape.cards.models), where) for ask in asks)
 
 
 def _commonest_first(counts: Weights) -> list[tuple[Demand, int]]:
