@@ -165,7 +165,7 @@ class Engine:
         if pod.claims:
             self._touch_waiting(each for each in self.stock.of(pod) if len(each.placed) + len(each.waiting) == 2)
         if pod.node is not None:
-            cycle.arrived([pod])
+            cycle.advancing.arrived([pod])
         if adopts and pod.nomination is not None:
             cycle.nominations.adopt(pod)
             cycle.remind(pod.nomination.expires)
@@ -196,7 +196,7 @@ class Engine:
             return False
         cycle = self._cycle
         cycle.protection.unconfirmed.discard(uid)
-        cycle.failed_binds.add(pod.job_key)
+        cycle.short_gangs.bind_failed(pod.job_key)
         cycle.nominations.keep_for_retry(pod, not_before)
         cycle.touched.add(pod.job_key)
         cycle.remind(not_before)
