@@ -27,19 +27,11 @@ browser:
 		$$sudo apt-get -qq update && $$sudo apt-get -qq install --no-install-recommends chromium >/dev/null; } \
 		|| echo "Chromium could not be installed" >&2
 
+# A missed target does not stop the rest. All of them take about an hour and a half.
+BENCHMARKS ?= start actions claims rules shim agent seeing diagnose files packing live faults
 bench: shim
-	$(BIN)/python bench/seeing.py
-	$(BIN)/python bench/actions.py
-	$(BIN)/python bench/claims.py
-	$(BIN)/python bench/files.py
-	$(BIN)/python bench/rules.py
-	$(BIN)/python bench/agent.py
-	$(BIN)/python bench/diagnose.py
-	$(BIN)/python bench/packing.py
-	$(BIN)/python bench/shim.py
-	$(BIN)/python -m bench.faults
-	$(BIN)/python bench/start.py
-	$(BIN)/python -m bench.live
+	@for name in $(BENCHMARKS); do printf '\n## %s\n\n' $$name; $(BIN)/python -m bench.$$name || missed="$$missed $$name"; done; \
+		[ -z "$$missed" ] || { echo "Missed a target, or failed:$$missed" >&2; exit 1; }
 
 # Needs uv.
 lock:

@@ -1,6 +1,6 @@
 """The engine beside the KAI Scheduler, on the shapes of KAI's action benchmarks and on reclaim for one large gang.
 
-Usage: [ALIQUOT_KAI=FOLDER] python bench/actions.py [RUNS]
+Usage: [ALIQUOT_KAI=FOLDER] python -m bench.actions [RUNS]
 
 A time covers building the state from records and deciding. The folder has KAI's compiled benchmarks, `actions.test` and
 `reclaim.test`, which then take turns with Aliquot. Without it KAI's published times, from other machines, are shown.
@@ -17,7 +17,8 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from shapes import SHAPES, Case, large_gang, measure
+from bench.report import spread, verdict
+from bench.shapes import SHAPES, Case, large_gang, measure
 
 KAI_FOLDER = os.environ.get("ALIQUOT_KAI")
 KAI_WAIT_MS = 100
@@ -38,8 +39,8 @@ KAI = {  # its name for each shape, and its published time
     "Gangs": ("GangScheduling_MediumCluster", 156.5),
 }
 KAI_LARGE_GANG = {10: 105.2, 50: 130.7, 100: 213.4, 200: 728.0, 500: 1380.0, 1000: 76300.0}
-KAI_ONCE_MS = 5_000  # a benchmark that takes longer is run once
-KAI_PATIENCE_SECONDS = 30
+KAI_ONCE_MS = 20_000  # a benchmark that takes longer is run once
+KAI_PATIENCE_SECONDS = 120
 MOST_GROWTH = 15
 
 
@@ -54,11 +55,6 @@ def run_kai(program: str, name: str) -> float:
     return float(re.findall(r"([0-9.]+) ns/op", output.stdout)[-1]) / 1e6
 
 
-def spread(times: list[float]) -> str:
-    digits = int(median(times) < 20)
-    return f"{median(times):.{digits}f}" + f" ({min(times):.{digits}f} to {max(times):.{digits}f})" * (len(times) > 1)
-
-
 def race(
     build: Callable[[], Case], runs: int, program: str, name: str, published: float, target: int
 ) -> tuple[str, float, bool]:
@@ -71,8 +67,8 @@ def race(
     unfinished = math.inf in theirs
     ratio = (1000 * KAI_PATIENCE_SECONDS if unfinished else median(theirs)) / median(ours)
     kai = f"Stopped at {KAI_PATIENCE_SECONDS} s | Over" if unfinished else f"{spread(theirs)} |"
-    verdict = f"{target}: {'met' if ratio >= target else 'missed'}" if target else ""
-    return f"{spread(ours)} | {kai} {ratio:.1f} | {verdict}", median(ours), ratio >= target
+    outcome = f"{target}: {'met' if ratio >= target else 'missed'}" if target else ""
+    return f"{spread(ours)} | {kai} {ratio:.1f} | {outcome}", median(ours), ratio >= target
 
 
 def main() -> int:
@@ -92,10 +88,12 @@ def main() -> int:
         met.append(is_met and not searches)
         print(f"| {nodes} | {4 * nodes} | {cells} | {hopeless:.0f} | {searches} |", flush=True)
     growth = {nodes: times[10 * nodes] / times[nodes] for nodes in times if 10 * nodes in times}
-    print("\nFor 10 times the nodes: " + ", ".join(f"{ratio:.1f} times from {n}" for n, ratio in growth.items()))
-    met.append(max(growth.values()) <= MOST_GROWTH)
-    print("All targets met." if all(met) else "Targets missed.")
-    return not all(met)
+    ratios = ", ".join(f"{ratio:.1f} times the time from {nodes}" for nodes, ratio in growth.items())
+    print()
+    is_linear = verdict(
+        f"Ten times the nodes: {ratios}, for at most {MOST_GROWTH}", max(growth.values()) <= MOST_GROWTH
+    )
+    return not (verdict("The targets in the tables", all(met)) and is_linear)
 
 
 if __name__ == "__main__":

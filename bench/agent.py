@@ -1,6 +1,6 @@
 """What the agent costs on a full node: 8 cards and 80 containers, each busy and held to a compute limit.
 
-Usage: python bench/agent.py [SECONDS]
+Usage: python -m bench.agent [SECONDS]
 
 The agent is a process of its own, on a real API server and the stand-in driver, and is scraped every 15 seconds.
 """

@@ -1,6 +1,6 @@
 """The Allocate shapes with claims, beside the same shapes with plain GPUs.
 
-Usage: python bench/claims.py [RUNS]
+Usage: python -m bench.claims [RUNS]
 
 Every pod has a claim of its own for one card, of NVIDIA's class and with a selector on memory. Each time is a median,
 and covers building the engine's state from records and deciding, with the selectors compiled but not yet evaluated.
@@ -10,7 +10,6 @@ import sys
 from statistics import median
 
 from msgspec import structs
-from shapes import MIB, SHAPES, Case, measure
 
 from aliquot.manifests.dra.gpus import NVIDIA, with_cards
 from aliquot.manifests.dra.node_cards import with_published_cards
@@ -19,6 +18,8 @@ from aliquot.model.claims import Alternative, ClaimSpec, DeviceFilter
 from aliquot.model.devices import BILLION, Capacity, Device, DeviceId, Pool
 from aliquot.model.nodes import Node
 from aliquot.model.pods import Shape
+from bench.report import spread, verdict
+from bench.shapes import MIB, SHAPES, Case, measure
 
 MOST_RATIO = 3
 CLASS = f"device.driver == '{NVIDIA}' && device.attributes['{NVIDIA}'].type == 'gpu'"
@@ -53,11 +54,10 @@ def main() -> int:
     worst = 0.0
     for name, build in (entry for entry in SHAPES.items() if entry[0].startswith("Allocate")):
         pairs = [(measure(build(), 1)[0], measure(by_claims(build()), 1)[0]) for _ in range(runs)]
-        plain, claims = map(median, zip(*pairs, strict=True))
-        worst = max(worst, claims / plain)
-        print(f"| {name} | {build().placed} | {plain:.0f} | {claims:.0f} | {claims / plain:.2f} |")
-    print("Target missed." if worst > MOST_RATIO else "Target met.")
-    return worst > MOST_RATIO
+        plain, claims = zip(*pairs, strict=True)
+        worst = max(worst, ratio := median(claims) / median(plain))
+        print(f"| {name} | {build().placed} | {spread(plain)} | {spread(claims)} | {ratio:.2f} |")
+    return not verdict(f"\nClaims cost at most {MOST_RATIO} times as much", worst <= MOST_RATIO)
 
 
 if __name__ == "__main__":

@@ -23,17 +23,27 @@ def measure(*command: str | Path) -> tuple[str, bytes]:
     return f"{time.perf_counter() - start:.1f} s, {usage.ru_maxrss >> 10} MiB", printed
 
 
-for name, filler in FILLERS.items():
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = shutil.copytree(EXAMPLE, Path(temporary, "evidence"))
-        log = folder / "server.log"
-        first, rest = log.read_bytes().split(b"\n", 1)
-        with log.open("wb") as stream:
-            stream.write(first + b"\n")
-            for _ in range(10**9 // len(filler) + 1):
-                stream.write(filler)
-            stream.write(b"\n" + rest)
-        peer, _ = measure("grep", "-ci", "out of memory", log)
-        ours, printed = measure(sys.executable, "-m", "aliquot", "diagnose", "ml/chat", "--evidence", folder, "-ojson")
-        assert json.loads(printed)["allocation_failed"]
-        print(f"{name}: {ours}; grep: {peer}")
+def with_a_long_log(folder: Path, filler: bytes) -> Path:
+    log = shutil.copytree(EXAMPLE, folder) / "server.log"
+    first, rest = log.read_bytes().split(b"\n", 1)
+    with log.open("wb") as stream:
+        stream.write(first + b"\n")
+        for _ in range(10**9 // len(filler) + 1):
+            stream.write(filler)
+        stream.write(b"\n" + rest)
+    return log
+
+
+def main() -> None:
+    for name, filler in FILLERS.items():
+        with tempfile.TemporaryDirectory() as temporary:
+            log = with_a_long_log(Path(temporary, "evidence"), filler)
+            peer, _ = measure("grep", "-ci", "out of memory", log)
+            command = "diagnose", "ml/chat", "--evidence", log.parent, "-ojson"
+            ours, printed = measure(sys.executable, "-m", "aliquot", *command)
+            assert json.loads(printed)["allocation_failed"]
+            print(f"{name}: {ours}; grep: {peer}")
+
+
+if __name__ == "__main__":
+    main()

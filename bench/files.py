@@ -1,6 +1,6 @@
 """Reading a dump of a large cluster, beside the parser alone on the same file.
 
-Usage: python bench/files.py [NODES...]
+Usage: python -m bench.files [NODES...]
 
 The dump is written to a temporary folder as `kubectl get nodes,pods -A --show-managed-fields` prints it, in YAML and in
 JSON. Each node has 8 cards. One pod in five holds half a card, and one in a hundred waits for that. The figures are the

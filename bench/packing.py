@@ -1,6 +1,6 @@
 """How full the default policy packs the Alibaba traces, beside FGD's published means; and what waits when pods leave.
 
-Usage: ALIQUOT_TRACES=FOLDER python bench/packing.py [--seeds N] [--plot FILE] [--only packing|leaving]
+Usage: ALIQUOT_TRACES=FOLDER python -m bench.packing [--seeds N] [--plot FILE] [--only packing|leaving]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """What placement rules cost the pods that use them, and that they cost the others nothing.
 
-Usage: python bench/rules.py [RUNS]
+Usage: python -m bench.rules [RUNS]
 
 2,000 pods of one card are placed on 500 nodes in 10 zones, where 1,000 pods already run. Each time is a median of
 interleaved runs, and covers taking the new pods in and deciding.
@@ -12,7 +12,6 @@ import time
 from statistics import median
 
 from msgspec import structs
-from shapes import fleet, started, task
 
 from aliquot.engine.engine import Engine
 from aliquot.model.filters import Operator, Requirement
@@ -20,6 +19,8 @@ from aliquot.model.jobs import Job
 from aliquot.model.pods import Pod
 from aliquot.model.policy import Options
 from aliquot.model.ties import Lock, PodQuery, Spread, Term, Ties
+from bench.report import spread, verdict
+from bench.shapes import fleet, started, task
 
 NODES, RUNNING, NEW, APPS = 500, 1000, 2000, 50
 HOST, ZONE = "kubernetes.io/hostname", "topology.kubernetes.io/zone"
@@ -66,13 +67,12 @@ CASES = {
 
 def main() -> int:
     runs = [[measure(*case) for case in CASES.values()] for _ in range(int(sys.argv[1]) if len(sys.argv) > 1 else 9)]
-    times = [median(each) for each in zip(*runs, strict=True)]
+    times = list(zip(*runs, strict=True))
+    ratios = [median(each) / median(times[0]) for each in times]
     print("| Case | µs a pod | Ratio |\n" + "| --- " * 3 + "|")
-    for name, took in zip(CASES, times, strict=True):
-        print(f"| {name} | {took:.0f} | {took / times[0]:.2f} |")
-    missed = times[1] / times[0] > MOST_RATIO
-    print("Target missed." if missed else "Target met.")
-    return missed
+    for name, each, ratio in zip(CASES, times, ratios, strict=True):
+        print(f"| {name} | {spread(each, 0)} | {ratio:.2f} |")
+    return not verdict("\nA pod with no rule pays nothing for those of others", ratios[1] <= MOST_RATIO)
 
 
 if __name__ == "__main__":

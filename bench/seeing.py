@@ -3,11 +3,7 @@
 import asyncio
 import json
 import random
-import sys
 import time
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from aliquot.cluster.plan import make_plan
 from aliquot.cluster.readings import Readings, parse_page

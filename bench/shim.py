@@ -1,6 +1,6 @@
 """What the shim adds to a launch and to an allocation, over the stand-in driver.
 
-Usage: python bench/shim.py [LIBRARY]
+Usage: python -m bench.shim [LIBRARY]
 
 LIBRARY is another preloaded library to time in the same way. It reads its limits from this program's environment.
 """

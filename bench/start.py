@@ -1,6 +1,6 @@
 """How long a command takes when it has next to nothing to do, beside an empty Python.
 
-Usage: python bench/start.py [RUNS]
+Usage: python -m bench.start [RUNS]
 """
 
 import os
@@ -10,7 +10,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import median
+
+from bench.report import spread
 
 ROOT = Path(__file__).parents[1]
 COMMANDS = {
@@ -35,15 +36,11 @@ def main() -> None:
                 subprocess.run([sys.executable, *arguments], env=environment, cwd=ROOT, capture_output=True, check=True)
                 times.append(1000 * (time.perf_counter() - began))
                 cpu.append(1000 * (_cpu_seconds() - used))
-            print(f"| `{name}` | {_spread(times[1:])} | {_spread(cpu[1:])} |")
+            print(f"| `{name}` | {spread(times[1:], 0)} | {spread(cpu[1:], 0)} |")
 
 
 def _cpu_seconds() -> float:
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-
-
-def _spread(values: list[float]) -> str:
-    return f"{median(values):.0f} ({min(values):.0f} to {max(values):.0f})"
 
 
 if __name__ == "__main__":

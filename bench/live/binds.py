@@ -6,9 +6,9 @@ from pathlib import Path
 
 from aliquot.kube import writes
 from bench.live import scenes
-from bench.live.report import Figures, middle, print_table, verdict
 from bench.live.stage import ALIQUOT, PEER, Stage, concurrently, cpu_seconds, perform
 from bench.live.witness import Witness, check, witnessing
+from bench.report import Figures, middle, print_table, verdict
 from tests.support.cluster import PODS
 
 _CEILING = "Bare Bindings"

@@ -7,9 +7,9 @@ from pathlib import Path
 from statistics import median, quantiles
 
 from bench.live import scenes
-from bench.live.report import Figures, middle, print_table, verdict
 from bench.live.stage import ALIQUOT, PEER, Stage, cpu_seconds, perform, until_quiet
 from bench.live.witness import CARDS, check, witnessing
+from bench.report import Figures, middle, print_table, verdict
 from tests.support.cluster import PODS
 
 _PAUSE_SECONDS = 0.01

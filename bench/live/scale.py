@@ -9,9 +9,9 @@ from pathlib import Path
 
 from aliquot.sandbox.children import Child
 from bench.live import scenes
-from bench.live.report import Figures, middle, print_table, verdict
 from bench.live.stage import ALIQUOT, Stage, cpu_seconds, peak_mib, perform, share_of_core, until_quiet
 from bench.live.witness import check, witnessing
+from bench.report import Figures, middle, print_table, verdict
 
 _MOST_GROWTH = 12
 _MOST_MIB = 1024

@@ -53,12 +53,16 @@ def app() -> None:
     """GPU sharing for Kubernetes."""
 
 
-def main() -> None:
+def tune_python() -> None:
     # Importing NumPy would otherwise start a thread for each core, and those spin for longer than a small plan takes.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Modules and a cluster's records are many, and hardly ever garbage: look for cycles seldom, and not on the way out.
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)
+
+
+def main() -> None:
+    tune_python()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

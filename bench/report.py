@@ -15,7 +15,7 @@ def print_table(title: str, rows: Mapping[str, Runs]) -> None:
     headings = list(next(iter(rows.values()))[0])
     print(f"\n| {title} | {' | '.join(headings)} |\n" + "| --- " * (len(headings) + 1) + "|")
     for name, runs in rows.items():
-        cells = (_cell([run[heading] for run in runs if heading in run]) for heading in headings)
+        cells = (spread([run[heading] for run in runs if heading in run]) for heading in headings)
         print(f"| {name} | {' | '.join(cells)} |")
     print(flush=True)
 
@@ -25,9 +25,10 @@ def verdict(claim: str, met: bool) -> bool:
     return met
 
 
-def _cell(values: Sequence[float]) -> str:
+def spread(values: Sequence[float], digits: int | None = None) -> str:
     if not values:
         return ""
-    digits = 0 if median(values) >= 100 or isinstance(values[0], int) else 1
+    if digits is None:
+        digits = 0 if median(values) >= 100 or isinstance(values[0], int) else 1
     centre, least, most = (f"{value:,.{digits}f}" for value in (median(values), min(values), max(values)))
     return centre if least == most else f"{centre} ({least} to {most})"
