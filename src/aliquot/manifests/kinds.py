@@ -46,7 +46,7 @@ DEPLOYMENT, REPLICA_SET, STATEFUL_SET = (
 )
 JOB = _built_in("Job", "batch", workload_objects.Job)
 CRON_JOB = _built_in("CronJob", "batch", objects.Object)
-NOTEBOOK = Kind("Notebook", "kubeflow.org", ("v1", "v1beta1"), objects.Object)
+NOTEBOOK = Kind("Notebook", "kubeflow.org", ("v1", "v1beta1"), workload_objects.Notebook)
 KUBEFLOW = (
     *(
         Kind(name, "kubeflow.org", ("v1",), workload_objects.KubeflowJob)

@@ -15,6 +15,7 @@ MAX_REPLICAS = 200_000
 LEADER_WORKER_NAME = "leaderworkerset.sigs.k8s.io/name"
 LEADER_WORKER_GROUP = "leaderworkerset.sigs.k8s.io/group-index"
 JOB_SET_NAME = "jobset.sigs.k8s.io/jobset-name"
+NOTEBOOK_STOPPED = "kubeflow-resource-stopped"
 _WORKER_INDEX = "leaderworkerset.sigs.k8s.io/worker-index"
 _REPLICATED_JOB, _JOB_INDEX = "jobset.sigs.k8s.io/replicatedjob-name", "jobset.sigs.k8s.io/job-index"
 _ROLE = "training.kubeflow.org/replica-type"
@@ -157,6 +158,8 @@ def batches(source: objects.Object) -> Iterator[Batch]:
     match source:
         case wire.Replicated(spec=spec):
             yield Batch(name, spec.template, spec.replicas)
+        case wire.Notebook() if NOTEBOOK_STOPPED not in source.metadata.annotations:
+            yield Batch(name, source.spec.template, 1)
         case wire.Job() if not source.spec.suspend:
             yield Batch(name, source.spec.template, _at_once(source.spec, source.status.succeeded))
         case wire.KubeflowJob() if not source.spec.run_policy.suspend:

@@ -35,6 +35,10 @@ class Replicated(Workload):
     spec: ReplicatedSpec = field(default_factory=ReplicatedSpec)
 
 
+class Notebook(Workload):
+    spec: Replicas = field(default_factory=Replicas)
+
+
 class FailureRule(Wire):
     action: str = ""
     on_pod_conditions: list[Condition] = []

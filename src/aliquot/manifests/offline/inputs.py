@@ -11,12 +11,12 @@ from aliquot.manifests.files.documents import Document, Warn
 from aliquot.manifests.kinds import Kind, Ref
 from aliquot.manifests.lenient import convert
 from aliquot.manifests.offline.snapshot import read_header
+from aliquot.manifests.offline.unread import unread_parts
 from aliquot.model.errors import InputError
 
 DEFAULT_NAMESPACE = "default"
 _SPELLINGS = {kind.name.lower(): kind.name for kind in kinds.ALL}
 _RESHAPED = (kinds.SLICE, kinds.CLAIM, kinds.CLAIM_TEMPLATE)  # their fields moved after v1beta1
-_NOT_EXPANDED = ("DaemonSet", "CronJob")
 
 
 class Found(NamedTuple):
@@ -47,8 +47,9 @@ class Inputs:
                 self.taken_at = taken_at
             elif (meant := _SPELLINGS.get(_plain(document.kind), document.kind)) != document.kind:
                 self.warn(f"{document.place}: skipped an object of kind {document.kind!r}; it is spelt {meant}")
-            if document.kind in _NOT_EXPANDED and not document.body.get("status"):  # a manifest, not a dump
-                self.warn(f"{document.place}: the pods of a {document.kind} are not planned")
+                continue
+            for text in unread_parts(kind, document):
+                self.warn(f"{document.place}: {text}")
 
     def of(self, *wanted: Kind) -> Iterator[tuple[Ref, Found]]:
         for kind in wanted:

@@ -13,6 +13,7 @@ from msgspec import inspect
 from aliquot.manifests import kinds
 from aliquot.manifests.files.documents import Document
 from aliquot.manifests.lenient import type_of
+from aliquot.manifests.owners import NOTEBOOK_STOPPED
 from aliquot.model.errors import InputError
 from aliquot.model.times import seconds, timestamp
 
@@ -23,7 +24,7 @@ _NEVER = frozenset({"env", "envFrom", "command", "args", "message", "resourceVer
 # Other annotations may hold anything: kubectl's has the whole manifest, environment included.
 _ANNOTATIONS = (
     *("aliquot.io/", "hami.io/", "nvidia.com/", "kai.scheduler/", "run.ai/reserve_", "gpu-fraction", "gpu-memory"),
-    *("pod-group-name", "scheduling.k8s.io/", "scheduling.volcano.sh/", "volcano.sh/task-spec"),
+    *("pod-group-name", "scheduling.k8s.io/", "scheduling.volcano.sh/", "volcano.sh/task-spec", NOTEBOOK_STOPPED),
     *("resource.kubernetes.io/", "volume.kubernetes.io/", "volume.beta.kubernetes.io/", "pv.kubernetes.io/"),
     *("storageclass.kubernetes.io/", "storage.alpha.kubernetes.io/"),
 )

@@ -16,6 +16,7 @@ _NAMED_BY_LABEL = {
     owners.LEADER_WORKER_NAME: (kinds.LEADER_WORKER_SET,),
     owners.JOB_SET_NAME: (kinds.JOB_SET,),
     "training.kubeflow.org/job-name": kinds.KUBEFLOW,
+    "notebook-name": (kinds.NOTEBOOK,),
     "ray.io/originated-from-cr-name": kinds.RAY,
     "ray.io/cluster": kinds.RAY,
 }
@@ -36,7 +37,7 @@ def expand_workloads(inputs: Inputs) -> None:
     for ref in sorted(workloads.keys() - present, key=lambda ref: (ref.kind.name, ref.namespace, ref.name)):
         owner = _owner(workloads[ref].object.metadata)
         # An owner in the input stands for it, unless the pods of that kind are not made here.
-        if owner is None or owner not in workloads or owner.kind in (kinds.CRON_JOB, kinds.NOTEBOOK):
+        if owner is None or owner not in workloads or owner.kind is kinds.CRON_JOB:
             _add_pods(inputs, ref, workloads[ref])
 
 
