@@ -1,4 +1,4 @@
-"""A request's time limit, against a server that never answers."""
+"""Time limits, against a server that never answers or has nothing to tell."""
 
 import asyncio
 import json
@@ -6,22 +6,29 @@ import socket
 import time
 
 import pytest
+from aiohttp import web
 
+from aliquot.kube import watch
 from aliquot.kube.api import NO_ANSWER, ApiError, connect
 from aliquot.kube.credentials import Target
 
 
 @pytest.fixture
-def silent(tmp_path):
+def listener():
     with socket.create_server(("127.0.0.1", 0)) as server:
-        config = {
-            "clusters": [{"name": "c", "cluster": {"server": f"http://127.0.0.1:{server.getsockname()[1]}"}}],
-            "users": [{"name": "u", "user": {"token": "t"}}],
-            "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
-            "current-context": "c",
-        }
-        (tmp_path / "kubeconfig").write_text(json.dumps(config))
-        yield Target(str(tmp_path / "kubeconfig"))
+        yield server
+
+
+@pytest.fixture
+def silent(tmp_path, listener):
+    config = {
+        "clusters": [{"name": "c", "cluster": {"server": f"http://127.0.0.1:{listener.getsockname()[1]}"}}],
+        "users": [{"name": "u", "user": {"token": "t"}}],
+        "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
+        "current-context": "c",
+    }
+    (tmp_path / "kubeconfig").write_text(json.dumps(config))
+    return Target(str(tmp_path / "kubeconfig"))
 
 
 def test_a_request_gives_up_in_time(silent):
@@ -47,3 +54,31 @@ def test_a_cancellation_is_not_lost_when_the_time_runs_out_with_it(silent):
             return request.cancelled()
 
     assert asyncio.run(ask())
+
+
+def test_a_quiet_watch_is_renewed_with_no_warning_and_no_pause(silent, listener, monkeypatch, caplog):
+    """The API server sends no bookmark for a kind that nothing changes, unless etcd reports its progress."""
+    monkeypatch.setattr(watch, "_SILENT_SECONDS", 1)
+    monkeypatch.setattr(watch.random, "uniform", lambda *_: pytest.fail("it backed off"))
+    versions = asyncio.Queue()
+
+    async def answer(request):
+        if "watch" not in request.query:
+            return web.json_response({"metadata": {"resourceVersion": "7"}, "items": []})
+        await web.StreamResponse().prepare(request)
+        versions.put_nowait(request.query["resourceVersion"])
+        return await asyncio.Future()
+
+    async def follow():
+        runner = web.ServerRunner(web.Server(answer, handler_cancellation=True))
+        await runner.setup()
+        await web.SockSite(runner, listener).start()
+        async with connect(silent) as api, asyncio.timeout(30):
+            following = asyncio.create_task(watch.Follower(api, watch.NODES, print, print).run())
+            asked = [await versions.get(), await versions.get()]
+            following.cancel()
+        await runner.cleanup()
+        return asked
+
+    assert asyncio.run(follow()) == ["7", "7"]
+    assert "watch interrupted" not in caplog.messages

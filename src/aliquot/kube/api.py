@@ -37,6 +37,10 @@ class ApiError(AliquotError):
         return self.status == 429 or self.status >= 500
 
 
+class Silence(ApiError):
+    """A long reply began, and then nothing more came."""
+
+
 class Api:
     def __init__(self, credentials: Credentials, session: aiohttp.ClientSession) -> None:
         self._credentials = credentials
@@ -76,8 +80,11 @@ class Api:
     ) -> AsyncGenerator[bytes, None]:
         """A long reply, in the pieces in which it arrives."""
         async with self._open("GET", path, None, params, media_type, silent_seconds=silent_seconds) as response:
-            async for chunk in response.content.iter_any():
-                yield chunk
+            try:
+                async for chunk in response.content.iter_any():
+                    yield chunk
+            except aiohttp.ServerTimeoutError:
+                raise Silence(NO_ANSWER, f"GET {path}: no answer in time") from None
 
     async def lines(self, path: str, params: Params, *, silent_seconds: float) -> AsyncGenerator[list[bytes], None]:
         """The lines of a streamed reply, in the batches in which they arrive."""

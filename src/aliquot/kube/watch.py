@@ -10,14 +10,14 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Raw, Struct
 
-from aliquot.kube.api import NO_ANSWER, Api, ApiError
+from aliquot.kube.api import NO_ANSWER, Api, ApiError, Silence
 
 log = logging.getLogger(__name__)
 
 _PAGE = 500
 _GONE = 410
 _WATCH_SECONDS = 240
-_SILENT_SECONDS = 150  # bookmarks come every minute, so a longer silence is a dead connection
+_SILENT_SECONDS = 150  # the connection may be dead; but a collection that nothing changes may get no bookmarks either
 _LONGEST_PAUSE = 8.0
 
 
@@ -99,6 +99,9 @@ class Follower:
             before = self._version
             try:
                 await (self._watch() if self._version else self._list())
+            except Silence:  # if the server is gone, the next watch says so
+                pause = 0.1
+                continue
             except (ApiError, msgspec.DecodeError) as error:
                 if isinstance(error, ApiError) and error.status == _GONE:
                     self._version = ""
