@@ -75,6 +75,7 @@ def test_why_needs_only_to_read_and_sees_what_the_scheduler_sees(cluster, tmp_pa
     assert "403" in ours.stderr  # for the kinds that it can do without
     assert json.loads(ours.stdout)["reason"] == "GpuPlugin"
     assert (json.loads(kais.stdout)["state"], "as if" in kais.stderr) == ("fits", True)
+    assert ["is kai-scheduler, which has said nothing" in each.stderr for each in (ours, kais)] == [False, True]
 
 
 def test_top_sets_use_beside_grants(rig):

@@ -56,5 +56,7 @@ def why(
         print_answer(answer)
     if not as_it_is and answer.queue:
         note(f"note: answered by Aliquot's rules, {AS_IF_INSTALLED}")
+        if not (paths or answer.condition):
+            note(f"note: its scheduler is {answer.scheduler}, which has said nothing about it; check that it runs")
     elif answer.state == "fits":
         note("note: if it is not bound within seconds, check that Aliquot's scheduler runs, with `aliquot doctor`")
