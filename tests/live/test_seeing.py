@@ -5,6 +5,7 @@ import os
 import random
 
 import pytest
+import ryaml
 from aiohttp import web
 
 from aliquot.cluster.readings import read_agents
@@ -76,6 +77,19 @@ def test_why_needs_only_to_read_and_sees_what_the_scheduler_sees(cluster, tmp_pa
     assert json.loads(ours.stdout)["reason"] == "GpuPlugin"
     assert (json.loads(kais.stdout)["state"], "as if" in kais.stderr) == ("fits", True)
     assert ["is kai-scheduler, which has said nothing" in each.stderr for each in (ours, kais)] == [False, True]
+
+
+def test_a_kubeconfig_that_acts_as_another_user_has_only_that_users_rights(cluster, tmp_path):
+    def top_as(group):
+        config = ryaml.loads(cluster.kubeconfig.read_text())
+        acting = {"as": "guest", "as-uid": "7", "as-groups": [group, "guests"], "as-user-extra": {"a.io/b": ["c"]}}
+        config["users"][0]["user"] |= acting
+        (tmp_path / "kubeconfig").write_text(json.dumps(config))
+        return run("top", "--kubeconfig", tmp_path / "kubeconfig")
+
+    refused = top_as("visitors")
+    assert (refused.returncode, 'User "guest" cannot list' in refused.stderr) == (1, True)
+    assert top_as("system:masters").returncode == 0
 
 
 def test_top_sets_use_beside_grants(rig):

@@ -130,7 +130,7 @@ class Api:
                     credentials.server + path,
                     data=body if body is None or isinstance(body, bytes) else msgspec.json.encode(body),
                     params=params,
-                    headers=headers,
+                    headers=[*headers.items(), *credentials.impersonation],
                     timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=silent_seconds),
                     ssl=credentials.tls,
                     server_hostname=credentials.server_name,

@@ -4,14 +4,18 @@ import os
 import ssl
 import time
 from collections.abc import Awaitable, Callable
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from aliquot.kube.client_config import Configuration, kube_config, load_incluster_config
+from aliquot.kube.client_config import Configuration, load_incluster_config
+from aliquot.kube.kubeconfig import Headers, Kubeconfig, existing
 from aliquot.kube.proxies import proxy_for
 from aliquot.model.errors import InputError
 
 _RELOAD_SECONDS = 60
+
+_Load = Callable[[Configuration], Awaitable[Headers]]
 
 
 class Target(NamedTuple):
@@ -26,7 +30,7 @@ def in_cluster() -> bool:
 
 
 class Credentials:
-    def __init__(self, source: str, load: Callable[[Configuration], Awaitable[None]]) -> None:
+    def __init__(self, source: str, load: _Load) -> None:
         self._source = source
         self._load = load
         self._fresh_until = 0.0
@@ -35,6 +39,7 @@ class Credentials:
         self.server_name: str | None = None
         self.proxy: str | None = None
         self.authorization: str | None = None
+        self.impersonation: Headers = []
         self.tls: ssl.SSLContext | bool = True
 
     @classmethod
@@ -42,7 +47,7 @@ class Credentials:
         """As kubectl does: the flag, KUBECONFIG, ~/.kube/config, and last the pod's service account."""
         named = target.kubeconfig or os.environ.get("KUBECONFIG")
         paths = named or "~/.kube/config"
-        if _any_exists(paths):
+        if existing(paths):
             credentials = cls(paths, _kubeconfig_loader(paths, target.context))
         elif named:
             raise InputError(f"{named}: no such kubeconfig file")
@@ -64,7 +69,7 @@ class Credentials:
         settings = Configuration()
         settings.host = ""
         try:
-            await self._load(settings)
+            self.impersonation = await self._load(settings)
             paths = (settings.ssl_ca_cert, settings.cert_file, settings.key_file)
             tls_files = [path and Path(path).read_bytes() for path in paths]  # noqa: ASYNC240
             if tls_files != self._tls_files:  # a new context would also mean new connections
@@ -79,27 +84,15 @@ class Credentials:
         self.authorization = (settings.api_key.get("BearerToken") or "").strip() or None
 
 
-def _any_exists(paths: str) -> bool:
-    return any(path and Path(path).expanduser().exists() for path in paths.split(os.pathsep))
+def _kubeconfig_loader(paths: str, context: str | None) -> _Load:
+    # Read once: a `kubectl config use-context` must not move a running process to another cluster.
+    read = cache(lambda: Kubeconfig(paths, context))
+    return lambda settings: read().load(settings)
 
 
-def _kubeconfig_loader(paths: str, context: str | None) -> Callable[[Configuration], Awaitable[None]]:
-    loaders: list[kube_config.KubeConfigLoader] = []
-
-    async def load(settings: Configuration) -> None:
-        # Read once: a `kubectl config use-context` must not move a running process to another cluster.
-        if not loaders:
-            merged = kube_config.KubeConfigMerger(paths)
-            # kubectl takes the first file's current context; the library would take the last.
-            current = next(filter(None, (file.get("current-context") for file in merged.config_files.values())), None)
-            loaders.append(kube_config.KubeConfigLoader(merged.config, context or current, config_base_path=None))
-        await loaders[0].load_and_set(settings)
-
-    return load
-
-
-async def _load_service_account(settings: Configuration) -> None:
+async def _load_service_account(settings: Configuration) -> Headers:
     load_incluster_config(settings, try_refresh_token=False)
+    return []
 
 
 def _tls_context(settings: Configuration) -> ssl.SSLContext:
