@@ -42,11 +42,11 @@ KAI_LARGE_GANG = {10: 105.2, 50: 130.7, 100: 213.4, 200: 728.0, 500: 1380.0, 100
 KAI_ONCE_MS = 20_000  # a benchmark that takes longer is run once
 KAI_PATIENCE_SECONDS = 120
 MOST_GROWTH = 15
+ROUNDS = {"actions.test": 3, "reclaim.test": 1}  # in one run, for both
 
 
 def run_kai(program: str, name: str) -> float:
-    flags = ["-test.run=^$", f"-test.bench=^Benchmark{name}$", "-test.timeout=0"]
-    flags += ["-test.benchtime=3x" if program == "actions.test" else "-test.benchtime=1x"]
+    flags = ["-test.run=^$", f"-test.bench=^Benchmark{name}$", "-test.timeout=0", f"-test.benchtime={ROUNDS[program]}x"]
     try:
         command = [Path(KAI_FOLDER or "") / program, *flags]
         output = subprocess.run(command, capture_output=True, text=True, check=True, timeout=KAI_PATIENCE_SECONDS)
@@ -61,7 +61,7 @@ def race(
     """The cells of a row, Aliquot's time, and whether it is `target` times as fast."""
     ours, theirs = [], [] if KAI_FOLDER else [published - KAI_WAIT_MS]
     for _ in range(runs):
-        ours.append(measure(build(), 1)[0])
+        ours.append(measure(build(), ROUNDS[program])[0])
         if KAI_FOLDER and max(theirs, default=0) < KAI_ONCE_MS:
             theirs.append(run_kai(program, name) - KAI_WAIT_MS)
     unfinished = math.inf in theirs

@@ -53,7 +53,7 @@ def main() -> int:
     print("| Shape | Pods placed | Plain, ms | Claims, ms | Ratio |\n" + "| --- " * 5 + "|")
     worst = 0.0
     for name, build in (entry for entry in SHAPES.items() if entry[0].startswith("Allocate")):
-        pairs = [(measure(build(), 1)[0], measure(by_claims(build()), 1)[0]) for _ in range(runs)]
+        pairs = [(measure(build())[0], measure(by_claims(build()))[0]) for _ in range(runs)]
         plain, claims = zip(*pairs, strict=True)
         worst = max(worst, ratio := median(claims) / median(plain))
         print(f"| {name} | {build().placed} | {spread(plain)} | {spread(claims)} | {ratio:.2f} |")

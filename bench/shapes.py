@@ -4,7 +4,7 @@ import gc
 import sys
 import time
 from collections.abc import Callable, Mapping
-from statistics import median
+from statistics import mean
 from typing import NamedTuple
 
 from aliquot.engine.engine import Engine
@@ -12,7 +12,7 @@ from aliquot.model.cards import MILLION, WHOLE_CARD, Ask, Card, Grant
 from aliquot.model.devices import Pool, PoolId
 from aliquot.model.jobs import Job, Part
 from aliquot.model.nodes import Node
-from aliquot.model.pods import Pod, Shape, State
+from aliquot.model.pods import Pod, Shape, State, natural
 from aliquot.model.policy import Options
 from aliquot.model.queues import Allowance, Queue
 
@@ -73,10 +73,11 @@ def large_gang(nodes: int, size: int) -> Case:
     return Case(fleet(nodes), queues, pods, *((size, CARDS * size) if size <= nodes else (0, 0)))
 
 
-def measure(case: Case, runs: int) -> tuple[float, int]:
-    """Milliseconds, and searches for victims."""
+def measure(case: Case, rounds: int = 1) -> tuple[float, int]:
+    """Mean milliseconds, and searches for victims. As in Go, several rounds follow one that is not counted."""
     times = []
-    for _ in range(runs):
+    for _ in range(rounds + (rounds > 1)):
+        natural.cache_clear()  # a real scheduler sees each name for the first time
         gc.collect()
         begun = time.perf_counter()
         engine = Engine(Options())
@@ -92,7 +93,7 @@ def measure(case: Case, runs: int) -> tuple[float, int]:
         outcome = placed, sum(len(clearance.evictions) for clearance in decided.clearances)
         if outcome != (case.placed, case.evicted):
             sys.exit(f"placed and evicted {outcome}, not {case.placed, case.evicted}")
-    return median(times), engine.victim_searches
+    return mean(times[-rounds:]), engine.victim_searches
 
 
 # Aliquot has no separate actions: it takes each job as far as it can go. So where KAI times only an action that finds

@@ -87,7 +87,7 @@ class Advancing:
     def _step(self, crew: Crew, state: State) -> list[Pod]:
         world = self._world
         if len(crew.pods) == 1 and crew.job.root.is_loose:  # the commonest job, which has nothing to assemble
-            if not any(seat(world, pod, None, state) for pod in crew.next_pods()):
+            if not ((waiting := crew.next_pods()) and seat(world, waiting[0], None, state)):
                 return []
             self.arrived(pods := list(crew.pods.values()))
             return pods

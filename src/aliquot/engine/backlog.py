@@ -8,7 +8,8 @@ import heapq
 import math
 from collections.abc import Container, Hashable
 from itertools import count
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from aliquot.engine.quotas import Quotas
 from aliquot.model.queues import Amounts
@@ -18,7 +19,7 @@ _OUTSIDE_QUEUES: Turn = (False, 2)  # after the queues that are within their due
 _FIRST = "\0first"
 
 
-class Entry(NamedTuple):
+class Entry(Struct, frozen=True, gc=False):
     turn: Turn  # within its queue; unique
     job: str
     queue: str | None
@@ -64,7 +65,7 @@ class Backlog:
     def enter(self, entry: Entry) -> None:
         self.withdraw(entry.job)
         self._entries[entry.job] = entry
-        line = self._lines.setdefault(entry.need, _Line())
+        line = self._lines.get(entry.need) or self._lines.setdefault(entry.need, _Line())
         line.size += 1
         heapq.heappush(line.entries, (entry.turn, next(self._serial), entry))
         if line.entries[0][-1] is entry:
@@ -105,18 +106,23 @@ class Backlog:
             return (heads.get(_FIRST) or next(iter(heads.values()))).job
         # Each queue puts forward one job to its parent, deepest first.
         paths = self._quotas.tree.paths
-        by_depth: dict[int, dict[str, Entry]] = {}
+        by_depth: list[dict[str, Entry]] = [{} for _ in range(self._quotas.tree.depth)]
         contest: list[tuple[Turn, Turn, Entry]] = []
         for queue, head in heads.items():
             if queue is not None and queue in paths:
-                by_depth.setdefault(len(paths[queue]), {})[queue] = head
+                by_depth[len(paths[queue]) - 1][queue] = head
             else:
                 contest.append((_OUTSIDE_QUEUES, head.turn, head))
-        for depth in range(max(by_depth, default=0), 1, -1):
-            parents = by_depth.setdefault(depth - 1, {})
-            for queue, head in sorted(by_depth[depth].items(), key=lambda item: self._rank(*item)):
-                parents.setdefault(paths[queue][1], head)
-        contest += [(self._rank(queue, head), (), head) for queue, head in by_depth.get(1, {}).items()]
+        while len(by_depth) > 1:
+            leaders: dict[str, tuple[str, Entry]] = {}
+            for queue, head in by_depth.pop().items():
+                rival = leaders.get(parent := paths[queue][1])
+                if rival is None or self._rank(queue, head) < self._rank(*rival):
+                    leaders[parent] = queue, head
+            for parent, (_, head) in leaders.items():
+                by_depth[-1].setdefault(parent, head)
+        for queue, head in by_depth[0].items():
+            contest.append((self._rank(queue, head), (), head))
         return min(contest)[-1].job
 
     def _is_current(self, entry: Entry) -> bool:

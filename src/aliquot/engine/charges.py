@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from operator import add, sub
 
 from msgspec import Struct, structs
 
@@ -124,21 +123,27 @@ def on_model(models: Iterable[tuple[str, int]], name: str) -> int:
     return sum(cost for model, cost in models if names_model(name, model))
 
 
+@lru_cache(maxsize=4096)
+def _nonzero(figures: tuple[int, ...]) -> list[tuple[int, int]]:
+    return [(at, amount) for at, amount in enumerate(figures) if amount]
+
+
 class Tally:
     """The sum of some charges, by the state of their pods."""
 
     __slots__ = ("figures", "models", "returning", "version")
 
-    def __init__(self) -> None:
+    def __init__(self, *, by_model: bool = False) -> None:
         self.figures = [[0] * FIGURES for _ in _STATES]
-        self.models: list[defaultdict[str, int]] = [defaultdict(int) for _ in _STATES]
+        self.models: list[defaultdict[str, int]] = [defaultdict(int) for _ in _STATES if by_model]
         self.returning = [0] * len(Resource)
         self.version = 0
 
     def add(self, charge: Charge, times: int) -> None:
-        """`times` is 1 or -1."""
-        self.figures[charge.state] = list(map(add if times > 0 else sub, self.figures[charge.state], charge.figures))
-        for model, cost in charge.models:
+        figures = self.figures[charge.state]
+        for at, amount in _nonzero(charge.figures):
+            figures[at] += times * amount
+        for model, cost in charge.models if self.models else ():
             self.models[charge.state][model] += times * cost
         if charge.returns:
             self.returning = [total + times * n for total, n in zip(self.returning, charge.figures, strict=False)]

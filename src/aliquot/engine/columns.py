@@ -4,23 +4,23 @@ Every write stamps its row with a clock, so that whatever is derived from the co
 for the changed rows alone.
 """
 
-import zlib
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from operator import attrgetter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from aliquot.model.cards import MILLION, Card, CardKind, Load
+from aliquot.engine.builds import Build
+from aliquot.model.cards import MILLION, CardKind, Load
 from aliquot.model.nodes import Node
 from aliquot.model.pods import natural
 
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
+Taken = tuple[Mapping[str, int], Sequence[Load]]  # of a node's resources, and of each card
 
 _MOST = 1 << 62
-_TRAITS = attrgetter("model", "memory_mib", "cores", "slots", "numa", "healthy", "cordoned", "mode", "profile", "share")
 
 
 class Cards(NamedTuple):
@@ -44,17 +44,13 @@ class Cards(NamedTuple):
         return share
 
 
-def profile_code(profile: str) -> int:
-    return zlib.crc32(profile.encode(errors="replace")) + bool(profile)
-
-
 def used_share(size: Ints, free: Ints) -> Ints:
     """In millionths."""
     return (size - free) * MILLION // np.maximum(size, 1)
 
 
 class Columns:
-    def __init__(self, taken: Callable[[str], tuple[Mapping[str, int], Sequence[Load]]]) -> None:
+    def __init__(self, taken: Callable[[str], Taken], kinds: Mapping[CardKind | None, int]) -> None:
         """`taken` says what a node's pods take. It is asked only when a row that was touched is next read."""
         self.taken = taken
         self._touched: set[int] = set()
@@ -63,10 +59,9 @@ class Columns:
         self.layout = 0  # changes when the arrays are resized, which voids everything derived from them
         self.has_instances = self.has_soft_taints = False  # or has had
         self.nodes: list[Node | None] = []
-        self.builds: list[int] = []  # equal for nodes whose cards differ only in name
-        self._builds: dict[Hashable, int] = {}
-        self._idle: list[Ints] = []  # by build, the figures of its cards
-        self.kinds: dict[CardKind | None, int] = {None: 0}
+        self.builds: list[Build | None] = []
+        self.kinds = kinds
+        self.height, self.width = 0, 1
         self.changed_at: Ints = np.zeros(0, np.int64)
         self.described_at: Ints = np.zeros(0, np.int64)  # when the node itself changed, not what runs on it
         self.service: Ints = np.zeros(0, np.int64)
@@ -74,14 +69,6 @@ class Columns:
         self._free: dict[str, Ints] = {}
         self._spare_rows: list[int] = []
         self._name_rank: Ints | None = None
-
-    @property
-    def height(self) -> int:
-        return len(self.nodes)
-
-    @property
-    def width(self) -> int:
-        return int(self._cards.shape[2])
 
     def node(self, row: int) -> Node:
         node = self.nodes[row]
@@ -95,7 +82,7 @@ class Columns:
 
     def alike(self) -> Iterable[list[Node]]:
         """The nodes, in groups whose cards differ only in name."""
-        groups: dict[int, list[Node]] = {}
+        groups: dict[Build | None, list[Node]] = {}
         for build, node in zip(self.builds, self.nodes, strict=True):
             if node is not None:
                 groups.setdefault(build, []).append(node)
@@ -132,7 +119,7 @@ class Columns:
         self._spare_rows.append(row)
         self._name_rank = None
 
-    def describe(self, row: int, node: Node) -> None:
+    def describe(self, row: int, node: Node, build: Build) -> None:
         """Write what the node offers. `touch` must follow."""
         if len(node.cards) > self.width:
             self._resize(self.height, len(node.cards))
@@ -140,10 +127,8 @@ class Columns:
         self.nodes[row] = node
         self.service[row] = node.service
         self.has_soft_taints |= bool(node.soft_taints)
-        self.builds[row] = self._builds.setdefault(tuple(map(_TRAITS, node.cards)), len(self._builds))
-        if len(self._idle) < len(self._builds):
-            self._idle.append(np.array(list(map(self._figures, node.cards)), np.int64).T)
-            self.has_instances |= any(card.profile for card in node.cards)
+        self.builds[row] = build
+        self.has_instances |= build.has_instances
         for resource in node.allocatable.keys() - self._free.keys():
             self._free[resource] = np.zeros(self.height, np.int64)
 
@@ -153,29 +138,26 @@ class Columns:
         self.clock += 1
         self.changed_at[row] = self.clock
 
-    def _figures(self, card: Card) -> tuple[int, ...]:
-        size, kind = (card.memory_mib, card.cores, card.slots), self.kinds.setdefault(card.kind, len(self.kinds))
-        return *size, *size, card.numa, kind, profile_code(card.profile), card.share
-
     def _catch_up(self) -> None:
         while self._undescribed:
             row = self._undescribed.pop()
             self._cards[:, row] = 0
             for column in self._free.values():
                 column[row] = 0
-            if (node := self.nodes[row]) and node.cards:
-                self._cards[:, row, : len(node.cards)] = self._idle[self.builds[row]]
+            if (build := self.builds[row]) and build.idle.size:
+                self._cards[:, row, : build.idle.shape[1]] = build.idle
         while self._touched:
             node = self.node(row := self._touched.pop())
             requested, loads = self.taken(node.name)
             for resource, amount in node.allocatable.items():
                 self._free[resource][row] = max(amount - requested.get(resource, 0), -_MOST)
             if count := len(loads):
-                self._cards[3:6, row, :count] = self._cards[0:3, row, :count] - list(zip(*loads, strict=True))
+                used = np.fromiter(chain.from_iterable(loads), np.int64, 3 * count).reshape(count, 3).T
+                np.subtract(self._cards[0:3, row, :count], used, out=self._cards[3:6, row, :count])
         self._touched.clear()  # gives back its table, which `pop` would scan
 
     def _clear(self, row: int) -> None:
-        self.nodes[row] = None
+        self.nodes[row] = self.builds[row] = None
         self._touched.discard(row)
         self._undescribed.add(row)
         self.clock += 1
@@ -192,7 +174,8 @@ class Columns:
         self.service = np.concatenate((self.service, more))
         self._spare_rows.extend(reversed(range(self.height, height)))
         self.nodes.extend([None] * added)
-        self.builds.extend([0] * added)
+        self.builds.extend([None] * added)
+        self.height, self.width = height, width
         self.layout += 1
 
 

@@ -9,6 +9,7 @@ from aliquot.model.pods import Pod, State, natural
 
 _Rank = tuple[int, float, tuple[str, str], str]
 _NONE: Mapping[str, int] = {}
+_WAITING, _RUNNING, _LEAVING, _FINISHED = State.WAITING, State.RUNNING, State.LEAVING, State.FINISHED
 
 
 def rank(pod: Pod) -> _Rank:
@@ -54,18 +55,18 @@ class Crew:
         else:
             del self._terms[terms]
         self._lead = terms if seen and len(self._terms) == 1 else None
-        if pod.state is State.WAITING:
+        if pod.state is _WAITING:
             if pod.blocked is None:
                 line = self._waiting.setdefault(pod.part, [])
                 if times > 0:
                     insort(line, rank(pod))
                 else:
-                    del line[bisect_left(line, rank(pod))]
-        elif pod.state is State.FINISHED:
-            _bump(self.finished, pod.part, times)
-        elif pod.state is not State.LEAVING:
-            _bump(self.placed, pod.part, times)
-            _bump(self.running, pod.part, times * (pod.state is State.RUNNING))
+                    del line[bisect_left(line, rank(pod)) if len(line) > 1 else 0]
+        elif pod.state is _FINISHED:
+            self.finished[pod.part] = self.finished.get(pod.part, 0) + times
+        elif pod.state is not _LEAVING:
+            self.placed[pod.part] = self.placed.get(pod.part, 0) + times
+            self.running[pod.part] = self.running.get(pod.part, 0) + times * (pod.state is _RUNNING)
 
     def waiting(self, part: Part) -> Iterator[Pod]:
         """Those that can be tried, in turn. It copes with the pod just given being placed."""
@@ -105,9 +106,9 @@ class Crew:
 
     def next_pods(self) -> list[Pod]:
         """Those that must be placed together for the job to take its next step."""
-        if len(self.pods) == 1 and self.job.root.is_loose:
-            return list(self.waiting(self.job.root))
-        return self._lacking(self.job.root) or self._growth(self.job.root)
+        if (root := self.job.root).is_loose:
+            return [self.pods[line[0][-1]]] if (line := self._waiting.get(root.name)) else []
+        return self._lacking(root) or self._growth(root)
 
     def falls_whole(self, removed: Iterable[Pod]) -> bool:
         return not self._survives(self.job.root, Counter(pod.part for pod in removed))
@@ -157,7 +158,3 @@ class Crew:
         """Pods of one job may disagree. The highest priority speaks for it."""
         self._lead = max(self._terms, key=lambda terms: (terms[0], repr(terms[1])))
         return self._lead
-
-
-def _bump(counts: dict[str, int], name: str, times: int) -> None:
-    counts[name] = counts.get(name, 0) + times

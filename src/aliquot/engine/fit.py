@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from aliquot.engine.columns import Cards, Ints, Mask, profile_code
+from aliquot.engine.builds import profile_code
+from aliquot.engine.columns import Cards, Ints, Mask
 from aliquot.model.cards import ALL_CORES, MILLION, WHOLE_PORTION, CardKind, Load, Share
 from aliquot.model.refusals import Reason
 

@@ -8,10 +8,11 @@ the room that is free both then and at this moment, so a pod placed in it takes 
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from aliquot.engine.builds import Build, Builds
 from aliquot.engine.charges import Charge, charge_for
-from aliquot.engine.columns import Columns
+from aliquot.engine.columns import Columns, Taken
 from aliquot.engine.holdings import Loads, named_loads, settle
 from aliquot.engine.stock import Stock
 from aliquot.engine.usage import Usage
@@ -20,9 +21,8 @@ from aliquot.model.nodes import CPU, MEMORY, Node
 from aliquot.model.pods import Pod, State
 from aliquot.model.queues import Amounts
 
-Taken = tuple[Mapping[str, int], Sequence[Load]]  # of the node's resources, and of each card
-
 _NO_LOAD = Load()
+_RUNNING, _LEAVING = State.RUNNING, State.LEAVING
 
 
 def claimed_load(card: Card, millionths: int) -> Load:
@@ -149,9 +149,7 @@ class Account:
         return (taken[0], list(map(Load.plus, taken[1], self.claimed(*usages)))) if self.is_claimable else taken
 
     def _sum_for(self, pod: Pod) -> _Sum:
-        if pod.state is State.RUNNING:
-            return self._running
-        return self._leaving if pod.state is State.LEAVING else self._kept
+        return self._running if pod.state is _RUNNING else self._leaving if pod.state is _LEAVING else self._kept
 
     def _running_and(self, one: _Sum, other: _Sum) -> Taken:
         """The running pods, and the larger of two other sums."""
@@ -181,8 +179,9 @@ class Account:
 class Ledger:
     def __init__(self, stock: Stock, charged: Callable[[Pod, Charge], None]) -> None:
         """`charged` is told what each pod costs, whenever that may have changed."""
-        self.now = Columns(lambda name: self._accounts[name].now())
-        self.soon = Columns(lambda name: self._accounts[name].soon())
+        self._builds = Builds()
+        self.now = Columns(lambda name: self._accounts[name].now(), self._builds.kinds)
+        self.soon = Columns(lambda name: self._accounts[name].soon(), self._builds.kinds)
         self.kinds: frozenset[CardKind] = frozenset()  # of the cards in service
         self._kind_counts: Counter[CardKind] = Counter()
         self.supply: Amounts = (0, 0, 0)
@@ -204,14 +203,17 @@ class Ledger:
 
     def set_node(self, name: str, node: Node | None) -> None:
         account = self._open(name)
-        self._offer(account.node, -1)
-        self._offer(node, 1)
+        if account.node is not None:
+            self._offer(account.node, self._builds.of(account.cards), -1)
+        build = self._builds.of(node.cards if node else ())
+        if node is not None:
+            self._offer(node, build, 1)
         for columns in (self.now, self.soon):  # they are changed in step, so their rows agree
             row = columns.claim_row() if account.node is None else account.row
             if node is None:
                 columns.release_row(row)
             else:
-                columns.describe(row, node)
+                columns.describe(row, node, build)
         account.row = row
         account.describe(node)
         self.nodes_version += 1
@@ -234,27 +236,21 @@ class Ledger:
         self._charged(pod, self._accounts[pod.node or ""].charge_of(pod))
 
     def _replace_on(self, name: str, before: Pod | None, after: Pod | None) -> bool:
-        account = self._accounts.get(name) or self._open(name)
+        account = self._open(name)
         settled = account.replace(before, after)
         self._publish(name, account, account.pods.values() if settled else (after,) if after else ())
         return settled
 
     def _open(self, name: str) -> Account:
-        if name not in self._accounts:
-            self._accounts[name] = Account(self._stock)
-        return self._accounts[name]
+        return self._accounts.get(name) or self._accounts.setdefault(name, Account(self._stock))
 
-    def _offer(self, node: Node | None, times: int) -> None:
-        if node is None:
-            return
-        for card in node.cards:
-            if (kind := card.kind) and card.mode is not Mode.CLAIMED:
-                self._kind_counts[kind] += times
-                if self._kind_counts[kind] <= 1:
-                    self.kinds = self.kinds | {kind} if self._kind_counts[kind] else self.kinds - {kind}
+    def _offer(self, node: Node, build: Build, times: int) -> None:
+        for kind, count in build.kinds.items():
+            self._kind_counts[kind] += times * count
+            if self._kind_counts[kind] <= count:
+                self.kinds = frozenset(+self._kind_counts)
         if node.ready:
-            gpu = sum(card.share for card in node.cards if card.healthy and card.mode is not Mode.MIG)
-            offered = (gpu, node.allocatable.get(CPU, 0), node.allocatable.get(MEMORY, 0))
+            offered = (build.supply, node.allocatable.get(CPU, 0), node.allocatable.get(MEMORY, 0))
             self.supply = tuple(total + times * amount for total, amount in zip(self.supply, offered, strict=True))
 
     def _publish(self, name: str, account: Account, recharged: Iterable[Pod]) -> None:

@@ -74,7 +74,8 @@ class Nominations:
         )
 
     def awaits(self, owner: str) -> bool:
-        return any(pod.owner == owner for pod in self._world.in_state[State.MOVED].values())
+        kept = self._world.in_state[State.MOVED]
+        return bool(kept) and any(pod.owner == owner for pod in kept.values())
 
     def displace(self, pods: list[Pod]) -> None:
         self.forget(pods)

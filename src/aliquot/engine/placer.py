@@ -1,9 +1,9 @@
 """Picks the best place for a shape: a node by its score, and then its cards and devices."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from aliquot.engine import fit
 from aliquot.engine.allocator import Solution
@@ -26,17 +26,17 @@ from aliquot.model.policy import CardKey, Policy
 _MOST_CELLS = 1 << 23
 
 
-class Place(NamedTuple):
+class Place(Struct, frozen=True, gc=False):
     node: Node
     positions: list[int]  # the cards of the first ask, then of the second, and so on
     allocations: tuple[Allocation, ...] = ()  # one for each of the shape's claims
 
     def grants_for(self, pod: Pod) -> Grants:
-        positions = iter(self.positions)
-        return {
-            container: tuple(self._grant(self.node.cards[next(positions)], ask.share) for _ in range(ask.count))
-            for container, ask in zip(pod.askers, pod.shape.asks, strict=True)
-        }
+        grants, start = {}, 0
+        for container, ask in zip(pod.askers, pod.shape.asks, strict=True):
+            positions, start = self.positions[start : start + ask.count], start + ask.count
+            grants[container] = tuple([self._grant(self.node.cards[at], ask.share) for at in positions])
+        return grants
 
     def _grant(self, card: Card, share: Share) -> Grant:
         memory_mib, cores = (card.memory_mib, 0) if card.profile else (share.memory_on(card.memory_mib), share.cores)
@@ -145,12 +145,13 @@ class Placer:
 
     def _cheapest(self, scores: Scores, cost: Ints) -> int | None:
         row = int(cost.argmin())
-        if (least := cost[row]) == NO_FIT:
+        if (least := cost.item(row)) == NO_FIT:
             return None
         rows = (cost == least).nonzero()[0]
         if len(rows) == 1:
             return row
-        return int(rows[(scores.free_gpu[rows] * len(cost) + self._columns.name_rank()[rows]).argmin()])
+        ties = scores.free_gpu.take(rows) * len(cost) + self._columns.name_rank().take(rows)
+        return int(rows.item(ties.argmin()))
 
     def _in_turn(self, scores: Scores, cost: Ints) -> Iterator[int]:
         """The rows that fit, best first. The first is mostly enough, so the rest are sorted only on demand."""

@@ -168,7 +168,10 @@ class Quotas:
         return Claimant(allowance.quota, allowance.weight, demand, queue.priority, usage)
 
     def _retally(self) -> None:
-        self.tallies = {name: Tally() for name in self.tree.paths}
+        self.tallies = {name: Tally(by_model=bool(self.tree.queues[name].model_limits)) for name in self.tree.paths}
+        self._on_path: dict[str | None, list[Tally]] = {
+            leaf: [self.tallies[name] for name in path] for leaf, path in self.tree.paths.items()
+        }
         self._outside = Tally()  # pods in no queue, or in a broken one
         self._namespaces = {name: Tally() for name in self._namespace_quotas}
         self._caps: dict[tuple[str | None, str], list[Cap]] = {}
@@ -179,11 +182,8 @@ class Quotas:
             self._add(charge, 1)
 
     def _add(self, charge: Charge, times: int) -> None:
-        path = self.tree.path(charge.queue)
-        for name in path:
-            self.tallies[name].add(charge, times)
-        if not path:
-            self._outside.add(charge, times)
+        for tally in self._on_path.get(charge.queue) or (self._outside,):
+            tally.add(charge, times)
         if charge.namespace in self._namespaces:
             self._namespaces[charge.namespace].add(charge, times)
 

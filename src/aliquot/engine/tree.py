@@ -23,6 +23,7 @@ class Tree:
             for name in sound:
                 self.paths[name] = (name, *self.path(parent))
             reached += sound
+        self.depth = max(map(len, self.paths.values()), default=1)
 
     def path(self, name: str | None) -> tuple[str, ...]:
         return self.paths.get(name, ()) if name else ()

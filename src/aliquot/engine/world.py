@@ -70,6 +70,7 @@ class World:
         self.in_state: list[dict[str, Pod]] = [{} for _ in State]
         self.evictable: dict[str | None, dict[int, dict[str, Pod]]] = {}  # running pods by queue, priority and UID
         self.displaceable: dict[str | None, dict[int, dict[str, Pod]]] = {}  # likewise, nominated pods
+        self._shelved_by_queue = {State.RUNNING: self.evictable, State.NOMINATED: self.displaceable}
         self._priced_on: object = None
         self._journal: list[tuple[str, Pod | None]] = []
         self._depth = 0
@@ -84,7 +85,7 @@ class World:
     def put_at(self, pod: Pod, place: Place, state: State) -> None:
         """`place` was found for `shape_of(pod)`, and so has devices for the claims that have none."""
         fresh = iter(place.allocations)
-        allocations = {key: self.stock.allocation(key) or next(fresh) for key in pod.claims}
+        allocations = {key: self.stock.allocation(key) or next(fresh) for key in pod.claims} if pod.claims else None
         if pod.ties is not None and pod.ties.volume_wishes:
             pod = structs.replace(pod, volumes=self.storage.choose(pod.ties.volume_wishes, place.node))
         self.put(pod.placed(place.node.name, place.grants_for(pod), state, self.time, allocations))
@@ -172,7 +173,7 @@ class World:
         if pod is not None:
             self.pods[uid] = pod
             self._index(pod, 1)
-            if pod.state is State.WAITING:
+            if pod.node is None and pod.state is State.WAITING:
                 self._charge_demand(pod)
         if changes:
             self._follow(changes, done=uid)
@@ -226,15 +227,15 @@ class World:
             self.quotas.charge(pod.uid, self.price(pod))
 
     def _index(self, pod: Pod, times: int) -> None:
-        shelves = [self.in_state[pod.state]]
-        if pod.evictable and pod.state in (State.RUNNING, State.NOMINATED):
-            by_queue = self.evictable if pod.state is State.RUNNING else self.displaceable
-            shelves.append(by_queue.setdefault(pod.job.queue, {}).setdefault(pod.priority, {}))
-        for shelf in shelves:
-            if times > 0:
-                shelf[pod.uid] = pod
-            else:
-                del shelf[pod.uid]
+        by_queue = self._shelved_by_queue.get(pod.state) if pod.evictable else None
+        if times > 0:
+            self.in_state[pod.state][pod.uid] = pod
+            if by_queue is not None:
+                by_queue.setdefault(pod.job.queue, {}).setdefault(pod.priority, {})[pod.uid] = pod
+        else:
+            del self.in_state[pod.state][pod.uid]
+            if by_queue is not None:
+                del by_queue[pod.job.queue][pod.priority][pod.uid]
         self.neighbours.count(pod, times)
         if pod.ties is not None and pod.node is not None:
             self.storage.count(pod, times)
