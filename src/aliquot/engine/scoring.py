@@ -128,8 +128,7 @@ class Scorer:
             return
         if self._stranding is None or not self._stranding.is_current:
             self._stranding = Stranding(self._columns, self._weights)
-        self._stranding.refresh()
-        rise, free_on_cards = self._stranding.rise(ways, shape.cpu_milli)
+        rise, free_on_cards, free_gpu = self._stranding.effect(ways, shape.cpu_milli)
         waste = self._instance_sizes(ways) if self._columns.has_instances else np.zeros_like(rise)
         order = np.lexsort((free_on_cards, rise + waste, ways.rows))
         rows = ways.rows[order]
@@ -137,7 +136,7 @@ class Scorer:
         first_of_row[1:] = rows[1:] != rows[:-1]
         best, rows = order[first_of_row], rows[first_of_row]
         scores.choice[rows] = ways.choice[best]
-        scores.free_gpu[rows] = self._stranding.free_gpu[rows]
+        scores.free_gpu[rows] = free_gpu[best]
         policy = shape.preference.node or self._policy
         if policy is Policy.DEFAULT:
             cost = rise[best]

@@ -7,6 +7,8 @@ alone can fill the last part of a card. Every figure is a whole number below 2**
 exact also where it is held as a float for speed, and equal nodes tie exactly.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -23,6 +25,15 @@ _NEVER = (1 << 31) - 1
 _MOST_CPU = 10**9
 _TOTAL_WEIGHT = 1 << 16
 _LEAST_SHARE = MILLION // 4  # or a few tiny pods would outweigh all others
+_FEW_WAYS = 16
+
+
+class Effect(NamedTuple):
+    """Of each way."""
+
+    rise: Ints  # how much more would be stranded
+    free_on_cards: Ints  # now, on those that it uses
+    free_gpu: Ints  # now, on its node
 
 
 class Stranding:
@@ -43,7 +54,7 @@ class Stranding:
         self._memory = np.ascontiguousarray(by_kind[..., 0], np.int32)
         self._feed, self._weight = np.ascontiguousarray(by_kind[..., 1:].transpose(2, 0, 1), np.float64)
         self._total_weight = self._weight.sum(axis=1)
-        self.free_gpu: Ints = np.zeros(columns.height, np.int64)
+        self._free_gpu: Ints = np.zeros(columns.height, np.int64)
         self._card_free: Ints = np.zeros((columns.height, columns.width), np.int64)
         self._card_takes: Mask = np.zeros((columns.height, columns.width, len(demands)), np.bool_)
         self._node_kind: Ints = np.zeros(columns.height, np.int64)
@@ -55,21 +66,25 @@ class Stranding:
     def is_current(self) -> bool:
         return self._made_for == (self._columns.layout, len(self._columns.kinds))
 
-    def refresh(self) -> None:
-        rows = self._cursor.advance(self._columns, self._columns.changed_at)
-        if not len(rows):
-            return
-        cards = self._columns.cards(rows)
-        self._card_free[rows] = free = cards.free_share()
-        self._card_takes[rows] = takes = self._takes(cards, free)
-        self._node_kind[rows] = cards.kind[np.arange(len(rows)), (cards.kind > 0).argmax(axis=1)]
-        self.free_gpu[rows] = free_gpu = free.sum(axis=1)
-        self._usable[rows] = usable = _usable(takes, free)
-        self._usable_cards[rows] = usable_cards = _how_many(takes)
-        self._stranded[rows] = self._measure(rows, free_gpu, usable, usable_cards, self._columns.free(CPU)[rows])
+    def effect(self, ways: Candidates, cpu_milli: int) -> Effect:
+        """For a few ways, each node is simply measured before and after. For many, only the cards that change are."""
+        return (self._by_nodes if len(ways.rows) <= _FEW_WAYS else self._by_cards)(ways, cpu_milli)
 
-    def rise(self, ways: Candidates, cpu_milli: int) -> tuple[Ints, Ints]:
-        """For each way: how much more would be stranded, and how much is now free on the cards it uses."""
+    def _by_nodes(self, ways: Candidates, cpu_milli: int) -> Effect:
+        count, rows = len(ways.rows), np.concatenate((ways.rows, ways.rows))
+        cards, free_cpu = self._columns.cards(rows), self._columns.free(CPU)[rows]
+        at = np.arange(count)[:, None], ways.cards
+        np.subtract.at(cards.free_mib[count:], at, ways.memory_mib)
+        np.subtract.at(cards.free_cores[count:], at, ways.cores)
+        np.subtract.at(cards.free_slots[count:], at, ways.slots)
+        free_cpu[count:] -= cpu_milli
+        free = cards.free_share()
+        takes, free_gpu = self._takes(cards, free), free.sum(axis=1)
+        stranded = self._measure(_node_kind(cards), free_gpu, _usable(takes, free), _how_many(takes), free_cpu)
+        return Effect(stranded[count:] - stranded[:count], _on_cards(free[at], ways), free_gpu[:count])
+
+    def _by_cards(self, ways: Candidates, cpu_milli: int) -> Effect:
+        self._refresh()
         rows = ways.rows
         at = rows[:, None], ways.cards
         before = self._columns.cards_at(*at)
@@ -78,17 +93,30 @@ class Stranding:
             free_cores=before.free_cores - ways.cores,
             free_slots=before.free_slots - ways.slots,
         )
-        free_before, free_after = self._card_free[at], after.free_share()
+        free_gpu, free_before, free_after = self._free_gpu[rows], self._card_free[at], after.free_share()
         takes_before, takes_after = self._card_takes[at], self._takes(after, free_after)
         lost = _usable(takes_before, free_before) - _usable(takes_after, free_after)
         stranded = self._measure(
-            rows,
-            self.free_gpu[rows] - (free_before - free_after).sum(axis=1),
+            self._node_kind[rows],
+            free_gpu - (free_before - free_after).sum(axis=1),
             self._usable[rows] - lost,
             self._usable_cards[rows] - _how_many(takes_before ^ takes_after),
             self._columns.free(CPU)[rows] - cpu_milli,
         )
-        return stranded - self._stranded[rows], (free_before * (ways.slots > 0)).sum(axis=1)
+        return Effect(stranded - self._stranded[rows], _on_cards(free_before, ways), free_gpu)
+
+    def _refresh(self) -> None:
+        rows = self._cursor.advance(self._columns, self._columns.changed_at)
+        if not len(rows):
+            return
+        cards = self._columns.cards(rows)
+        self._card_free[rows] = free = cards.free_share()
+        self._card_takes[rows] = takes = self._takes(cards, free)
+        self._node_kind[rows] = kind = _node_kind(cards)
+        self._free_gpu[rows] = free_gpu = free.sum(axis=1)
+        self._usable[rows] = usable = _usable(takes, free)
+        self._usable_cards[rows] = usable_cards = _how_many(takes)
+        self._stranded[rows] = self._measure(kind, free_gpu, usable, usable_cards, self._columns.free(CPU)[rows])
 
     def _takes(self, cards: Cards, free: Ints) -> Mask:
         """[row, card, shape]: whether the card has room for the shape."""
@@ -99,11 +127,10 @@ class Stranding:
         return takes
 
     def _measure(
-        self, rows: Ints, free_gpu: Ints, usable: Floats, usable_cards: NDArray[np.int16], free_cpu: Ints
+        self, kind: Ints, free_gpu: Ints, usable: Floats, usable_cards: NDArray[np.int16], free_cpu: Ints
     ) -> Ints:
         cpu = np.minimum(np.maximum(free_cpu, 0), _MOST_CPU)[:, None].astype(np.float64)
         usable = np.where((usable_cards >= self._count) & (cpu >= self._cpu), usable, 0.0)
-        kind = self._node_kind[rows]
         fed = np.minimum(self._feed.take(kind, axis=0) * np.maximum(cpu, 1), usable)
         weight = self._weight.take(kind, axis=0)
         # Ten times (free - usable) plus the tenths of (usable - fed), with each sum over the shapes taken first.
@@ -113,6 +140,17 @@ class Stranding:
             - _UNFED_TENTHS * np.vecdot(fed, weight)
         )
         return stranded.astype(np.int64)
+
+
+def _node_kind(cards: Cards) -> Ints:
+    """That of its first card in service."""
+    kind: Ints = cards.kind[np.arange(len(cards.kind)), (cards.kind > 0).argmax(axis=1)]
+    return kind
+
+
+def _on_cards(free: Ints, ways: Candidates) -> Ints:
+    total: Ints = (free * (ways.slots > 0)).sum(axis=1)
+    return total
 
 
 def _usable(takes: Mask, free: Ints) -> Floats:
