@@ -1,9 +1,11 @@
 import copy
+from unittest.mock import patch
 
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from aliquot.engine import scoring, stranding
 from aliquot.engine.engine import Engine
 from aliquot.manifests import objects
 from aliquot.manifests.lenient import convert
@@ -55,6 +57,13 @@ def test_the_order_of_objects_and_of_app_containers_changes_nothing(cluster, pol
     assert first.pending == second.pending
     for name, placed in first.placed.items():
         assert (placed["node"], placed["containers"]) == (second.node(name), second.placed[name]["containers"])
+
+
+@given(strategies.clusters())
+def test_the_short_cuts_for_a_few_changed_nodes_change_nothing(cluster):
+    with patch.object(scoring, "_FEW", 0), patch.object(stranding, "_FEW_WAYS", 0):
+        in_bulk = plan(*cluster[0], *cluster[1]).json
+    assert plan(*cluster[0], *cluster[1]).json == in_bulk
 
 
 def as_node(built):

@@ -168,3 +168,7 @@ def test_the_annotation_is_written_as_it_is_read():
         native.CARDS
     ]
     assert json.loads(native.write_cards(native.read_cards(text))) == json.loads(text)
+
+
+def test_a_divided_card_is_not_counted_beside_its_instances():
+    assert plan(MIXED, pod("p", gpu=9)).why("p").endswith("the largest node, m, has 4")

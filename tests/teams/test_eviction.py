@@ -1,8 +1,10 @@
+import json
+
 import pytest
 
 from tests.support.objects import node, owned_by, with_meta, workload
 from tests.support.planning import NOW, plan
-from tests.support.teams import asking, budget, filling, kai_queue, many, pod_group, queue, running
+from tests.support.teams import STARTED, asking, budget, filling, kai_queue, many, pod_group, queue, running
 
 EIGHT = node("n", *[16000] * 8)
 ONE, TWO = node("n", 16000), node("n", 16000, 16000)
@@ -332,3 +334,39 @@ def test_a_gang_that_can_be_mended_or_is_finishing_is_not_broken():
         "g-1"
     ]
     assert not plan(*cluster, running("g-1", "n-1", group="g") | {"status": {"phase": "Succeeded"}}).evicted
+
+
+def test_a_gang_is_not_preempted_for_room_that_its_last_pod_has_only_just_taken():
+    gang = [pod_group("g", 3, stalenessGracePeriod="10m"), *filling("n", range(2), "g", group="g")]
+    last = with_meta(asking("g-2", group="g", gpu=2), creationTimestamp=STARTED)
+    result = plan(node("n", *[16000] * 4), *gang, last, asking("p", priority=50))
+    assert (result.evicted, list(result.placed), result.placed["p"]["after"]) == ({}, ["p"], [])
+    assert result.why("g-2").startswith("Gpu")
+
+
+def test_a_nominee_loses_its_room_when_its_queue_breaks():
+    grants = {"main": [{"uuid": "GPU-n-0", "memory_mib": 16000, "cores": 100}]}
+    record = {"version": 1, "node": "n", "containers": grants, "expires": "2026-06-01T12:05:00Z"}
+    nominee = asking("p", "a", annotations={"aliquot.io/nomination": json.dumps(record)})
+    cluster = [ONE, nominee | {"status": {"nominatedNodeName": "n"}}, asking("other", priority=0)]
+    assert list(plan(*cluster, queue("a", 1)).placed) == ["p"]
+    result = plan(*cluster, queue("a", 1, parent="gone"))
+    assert (list(result.placed), result.pending["p"]["reason"]) == (["other"], "QueueInvalid")
+
+
+@pytest.mark.parametrize(
+    ("ages", "chosen"),
+    [
+        ({"a": [1, 1, 9], "b": [4, 4, 2]}, "b"),  # the node with the cheapest victim is not the cheapest
+        ({"a": [5, 5, 5], "b": [9, 5]}, "b"),  # a card that is free already needs no victim
+        ({"a": [2, 2, 2], "b": [7]}, "a"),
+    ],
+)
+def test_a_wide_pod_goes_where_least_work_is_lost_in_all(ages, chosen):
+    victims = [
+        running(f"{name}{at}", f"{name}-{at}", since=f"2026-06-01T11:{60 - minutes}:00Z")
+        for name, each in ages.items()
+        for at, minutes in enumerate(each)
+    ]
+    result = plan(*(node(name, *[16000] * 3) for name in ages), *victims, asking("p", gpu=3, priority=9))
+    assert (result.node("p"), len(result.evicted)) == (chosen, len(ages[chosen]))

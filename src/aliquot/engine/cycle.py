@@ -91,7 +91,7 @@ class Cycle:
         while tries != most and self._anything_due():
             tries += 1
             self._try(self._world.crews[self.backlog.next_due()])
-        self._news.freed |= self._spare()
+        self._spare()
         return self._docket.close()
 
     def _anything_due(self) -> bool:
@@ -103,7 +103,6 @@ class Cycle:
         if self._news.freed:
             self._wake()
         if not self.backlog.has_due and self._spare():
-            self._news.freed = True
             return self._anything_due()
         if not self.backlog.has_due and self._stirred and self._world.time >= self._next_stir:
             self._stirred = False
@@ -116,7 +115,10 @@ class Cycle:
         if not self._docket.to_spare:
             return False
         with self.reservation.lifted():  # nobody is evicted for the sake of a reservation
-            return self._docket.spare()
+            spared = self._docket.spare()
+        self._news.freed |= spared
+        self._news.to_review |= spared  # a nominee may have moved to room that is free already
+        return spared
 
     def _wake(self) -> None:
         self._news.freed = False

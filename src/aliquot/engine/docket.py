@@ -71,7 +71,8 @@ class Docket:
             self._remind(expires)
         placements = tuple(map(Placement.of, nominees))
         self._decided.clearances.append(Clearance(job, placements, tuple(real), expires=expires))
-        self.to_spare |= self._any_evicted and bool(evictions)
+        # The room of a victim that had only just been placed may be enough without the others.
+        self.to_spare |= (self._any_evicted and bool(evictions)) or 0 < len(real) < len(evictions)
         self._any_evicted |= bool(real)
         return len(real) < len(evictions)
 

@@ -157,7 +157,8 @@ class Nominations:
             return False
         pods = [self._outfitted(pod) for pod in pods]
         crew = world.crews[pods[0].job_key]
-        sound = crew.stands(crew.job.root, crew.placed) and all(is_sound(world, pod) for pod in pods)
+        may_run = crew.stands(crew.job.root, crew.placed) and not world.quotas.tree.refusal(crew.job.queue)
+        sound = may_run and all(is_sound(world, pod) for pod in pods)
         if sound and world.time >= promise.not_before and self._start(pods, promise.anywhere):
             review.started += [world.pods[pod.uid] for pod in pods]
             review.freed |= promise.anywhere

@@ -94,10 +94,13 @@ class _Sieve:
         return at, self._columns.node(self._rows[at])
 
     def _card_count(self) -> Rules:
+        nodes = list(map(self._columns.node, self._rows))
         found = (self._card_faults != ABSENT).sum(axis=1)
-        unreadable = np.array(
-            [not node.cards and bool(node.service_note) for node in map(self._columns.node, self._rows)]
-        )
+        if self._columns.has_instances:  # they count in place of their card
+            found -= [
+                len({card.parent for card in node.cards} & {card.uuid or "" for card in node.cards}) for node in nodes
+            ]
+        unreadable = np.array([not node.cards and bool(node.service_note) for node in nodes])
         if found.max() > 0 or not unreadable.any():
             yield self._enough_cards(Reason.GPU_COUNT, found)
         else:
