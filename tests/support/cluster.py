@@ -140,18 +140,24 @@ class Cluster:
             LEASE,
             "/api/v1/namespaces/default/resourcequotas",
             "/apis/policy/v1/namespaces/default/poddisruptionbudgets",
-            "/apis/aliquot.io/v1alpha1/queues",
             *(
                 f"{DRA}/{kind}"
                 for kind in ("resourceslices", "deviceclasses", "namespaces/default/resourceclaimtemplates")
             ),
             "/apis/resource.k8s.io/v1alpha3/devicetaintrules",
             CLAIMS,
-            "/apis/scheduling.run.ai/v2alpha2/namespaces/default/podgroups",
+            *self._custom_collections(),
         ):
             self.request("DELETE", path, allow=[404])
         for name in self.claims():
             self.request("PATCH", f"{CLAIMS}/{name}", {"metadata": {"finalizers": []}}, allow=[404])
+
+    def _custom_collections(self):
+        """Definitions outlive the test that installed them. Their objects must not."""
+        for definition in self.request("GET", DEFINITIONS)["items"]:
+            spec = definition["spec"]
+            scope = "/namespaces/default" if spec["scope"] == "Namespaced" else ""
+            yield f"/apis/{spec['group']}/{spec['versions'][0]['name']}{scope}/{spec['names']['plural']}"
 
 
 class Scheduler:
