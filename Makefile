@@ -7,7 +7,9 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c const
 run: .venv/.installed
 	@$(BIN)/aliquot plan examples/
 
+# The tests start hundreds of processes. Where PYTHONDONTWRITEBYTECODE is set, each would compile the source again.
 test: lint shim browser
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n 3 --dist loadfile
 
 lint: .venv/.installed-dev
