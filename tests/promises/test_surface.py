@@ -1,15 +1,18 @@
-"""The docs list the public surface, and nothing else. What a release has listed may never be taken out."""
+"""The docs list the public surface, and nothing else. What a release has offered, in v1/surface.json, stays."""
 
 import json
 import re
 from pathlib import Path
 
+import pytest
 import ryaml
 
 from tests.support.in_process import run
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "deploy" / "chart"
+V1 = Path(__file__).parent / "v1"
+RELEASED = json.loads((V1 / "surface.json").read_text())
 COMPONENTS = ("scheduler", "webhook", "agent")
 
 
@@ -24,6 +27,24 @@ def offered():
         name: set(re.findall(r"(?<!\S)--?[a-z][\w-]*", " ".join(entries("Options", name)))) - {"-h", "--help"}
         for name in entries("Commands")
     }
+
+
+def names(tree, inside):
+    return {f"{key}.{inner}".rstrip(".") for key, value in tree.items() for inner in inside(value) or [""]}
+
+
+def chart_values():
+    return names(ryaml.loads((CHART / "values.yaml").read_text()), lambda value: isinstance(value, dict) and value)
+
+
+def fields(value, path=""):
+    """Each path to a value, with its JSON type. A null says nothing of the type, so it gives only the path."""
+    if isinstance(value, dict):
+        return {path}.union(*(fields(inner, f"{path}.{key}") for key, inner in value.items()))
+    if isinstance(value, list):
+        return {path}.union(*(fields(inner, f"{path}[]") for inner in value))
+    kind = {str: "string", bool: "boolean", int: "number", float: "number"}.get(type(value))
+    return {path, f"{path}: {kind}"} if kind else {path}
 
 
 def page(name):
@@ -53,11 +74,20 @@ def test_no_page_explains_a_flag_that_does_not_exist():
 
 
 def test_the_charts_values_are_those_listed_and_those_of_its_schema():
-    def names(tree, inside):
-        return {f"{key}.{inner}".rstrip(".") for key, value in tree.items() for inner in inside(value) or [""]}
-
-    values = names(ryaml.loads((CHART / "values.yaml").read_text()), lambda value: isinstance(value, dict) and value)
+    values = chart_values()
     schema = json.loads((CHART / "values.schema.json").read_text())["properties"]
     listed = (name for row in rows(page("install.md"), "Value") for name in code(row[0]))
     assert {name.replace("*", component) for name in listed for component in COMPONENTS} == values
     assert names(schema, lambda value: value.get("properties")) == values | {"global"}  # Helm gives that to a subchart
+
+
+def test_no_released_flag_or_chart_value_is_gone():
+    flags = {f"{command} {flag}" for command, flags in offered().items() for flag in flags}
+    assert set(RELEASED["flags"]) - flags == set()
+    assert set(RELEASED["chart"]) - chart_values() == set()
+
+
+@pytest.mark.parametrize("command", RELEASED["json"])
+def test_no_released_json_field_is_gone_or_of_another_type(command):
+    done = run(*command.split(), "-o", "json", cwd=V1)
+    assert set(RELEASED["json"][command]) - fields(json.loads(done.stdout)) == set()
