@@ -39,8 +39,13 @@ def card_cost(card: Card | CardKind, load: Load) -> int:
     """The larger of the shares of memory and of compute, in millionths. A MIG instance costs all of its share."""
     if card.share < MILLION or card.profile:
         return card.share
-    memory = load.memory_mib * MILLION // card.memory_mib if card.memory_mib else MILLION
-    return min(max(memory, load.cores * MILLION // max(card.cores, 1)), MILLION)
+    return _larger_share(load, card.memory_mib, card.cores)
+
+
+@lru_cache(maxsize=4096)
+def _larger_share(load: Load, memory_mib: int, cores: int) -> int:
+    memory = load.memory_mib * MILLION // memory_mib if memory_mib else MILLION
+    return min(max(memory, load.cores * MILLION // max(cores, 1)), MILLION)
 
 
 def charge_for(pod: Pod, cards: Sequence[Card], loads: Loads) -> Charge:
@@ -123,11 +128,6 @@ def on_model(models: Iterable[tuple[str, int]], name: str) -> int:
     return sum(cost for model, cost in models if names_model(name, model))
 
 
-@lru_cache(maxsize=4096)
-def _nonzero(figures: tuple[int, ...]) -> list[tuple[int, int]]:
-    return [(at, amount) for at, amount in enumerate(figures) if amount]
-
-
 class Tally:
     """The sum of some charges, by the state of their pods."""
 
@@ -139,16 +139,6 @@ class Tally:
         self.returning = [0] * len(Resource)
         self.version = 0
 
-    def add(self, charge: Charge, times: int) -> None:
-        figures = self.figures[charge.state]
-        for at, amount in _nonzero(charge.figures):
-            figures[at] += times * amount
-        for model, cost in charge.models if self.models else ():
-            self.models[charge.state][model] += times * cost
-        if charge.returns:
-            self.returning = [total + times * n for total, n in zip(self.returning, charge.figures, strict=False)]
-        self.version += 1
-
     def held(self, at: int) -> int:
         """Once those that are leaving have left, and those that were promised room have it."""
         figures = self.figures
@@ -156,3 +146,22 @@ class Tally:
 
     def requested(self, at: int) -> int:
         return self.held(at) + self.figures[State.WAITING][at]
+
+
+def add_to(tallies: Iterable[Tally], charge: Charge, times: int) -> None:
+    state, changes = charge.state, _changes(charge.figures, times)
+    for tally in tallies:
+        figures = tally.figures[state]
+        for at, amount in changes:
+            figures[at] += amount
+        if tally.models:
+            for model, cost in charge.models:
+                tally.models[state][model] += times * cost
+        if charge.returns:
+            tally.returning = [total + times * n for total, n in zip(tally.returning, charge.figures, strict=False)]
+        tally.version += 1
+
+
+@lru_cache(maxsize=4096)
+def _changes(figures: tuple[int, ...], times: int) -> list[tuple[int, int]]:
+    return [(at, times * amount) for at, amount in enumerate(figures) if amount]

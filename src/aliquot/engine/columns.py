@@ -56,6 +56,7 @@ class Columns:
         self._touched: set[int] = set()
         self._undescribed: set[int] = set()
         self.clock = self.described_clock = 0
+        self.last_changed = 0  # the row with the newest stamp
         self.layout = 0  # changes when the arrays are resized, which voids everything derived from them
         self.has_instances = self.has_soft_taints = False  # or has had
         self.nodes: list[Node | None] = []
@@ -136,7 +137,7 @@ class Columns:
         """What runs on the node has changed."""
         self._touched.add(row)
         self.clock += 1
-        self.changed_at[row] = self.clock
+        self.changed_at[row], self.last_changed = self.clock, row
 
     def _catch_up(self) -> None:
         while self._undescribed:
@@ -162,6 +163,7 @@ class Columns:
         self._undescribed.add(row)
         self.clock += 1
         self.changed_at[row] = self.described_at[row] = self.described_clock = self.clock
+        self.last_changed = row
 
     def _resize(self, height: int, width: int) -> None:
         added = height - self.height
@@ -190,6 +192,13 @@ class Cursor:
         rows = (stamps > self._seen).nonzero()[0]
         self._seen = columns.clock
         return rows
+
+    def only_change(self, columns: Columns) -> list[int] | None:
+        """The same, with no look at the stamps, if there has been at most one change."""
+        if (changes := columns.clock - self._seen) > 1:
+            return None
+        self._seen = columns.clock
+        return [columns.last_changed] * changes
 
     def described(self, columns: Columns) -> list[int]:
         """The rows whose node itself has changed."""

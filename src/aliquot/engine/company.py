@@ -20,6 +20,7 @@ from aliquot.model.ties import Spread, Term, Ties
 Rules = Iterator[tuple[Mask, Refusal]]
 
 _STAYING = (State.RUNNING, *PROMISED)
+_NO_TIES = Ties()
 _MOST_WEIGHT = 1 << 20
 
 
@@ -78,7 +79,7 @@ class Company:
 
     def merits(self, pod: Pod) -> Ints | None:
         """Higher is better: the node it was nominated to, the fewest soft taints, the most weight, the least skew."""
-        static, ties = self._eligibility.preferences(pod.shape.nodes), pod.ties or Ties()
+        static, ties = self._eligibility.preferences(pod.shape.nodes), pod.ties or _NO_TIES
         if static is None and not (ties.leanings or ties.soft_spreads or pod.favoured):
             return None
         taints, weight = static or (np.zeros(self._atlas.height, np.int64),) * 2

@@ -17,6 +17,11 @@ def rank(pod: Pod) -> _Rank:
     return -pod.rank, pod.created, natural(pod.name), pod.uid
 
 
+def _turn(pod: Pod) -> _Rank:
+    """A pod on its own has nobody to be ranked against."""
+    return rank(pod) if pod.job.key else (0, 0.0, ("", ""), pod.uid)
+
+
 class Crew:
     __slots__ = ("_lead", "_terms", "_waiting", "finished", "key", "placed", "pods", "running")
 
@@ -59,9 +64,9 @@ class Crew:
             if pod.blocked is None:
                 line = self._waiting.setdefault(pod.part, [])
                 if times > 0:
-                    insort(line, rank(pod))
+                    insort(line, _turn(pod))
                 else:
-                    del line[bisect_left(line, rank(pod)) if len(line) > 1 else 0]
+                    del line[bisect_left(line, _turn(pod)) if len(line) > 1 else 0]
         elif pod.state is _FINISHED:
             self.finished[pod.part] = self.finished.get(pod.part, 0) + times
         elif pod.state is not _LEAVING:

@@ -158,7 +158,7 @@ class Cycle:
             standing,
             not any(pod.favoured for pod in pods),
             created,
-            natural(job.name or pods[0].key),
+            *natural(job.name or pods[0].key),
             key,
         )
         shares_a_line = not (job.key or first or job.evicts_from or self.advancing.is_resting(key))

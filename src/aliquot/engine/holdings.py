@@ -41,12 +41,14 @@ class _Bundle:
 def named_loads(cards: Sequence[Card], pod: Pod) -> Loads | None:
     """What the pod takes from each card, or None unless every hold names a card of this node."""
     by_card: dict[int, _Shares] = {}
+    loads: Loads = {}
     for hold in pod.holds:
         position = _position(cards, hold)
         if position is None or hold.group is not None:
             return None
-        by_card.setdefault(position, []).append((hold.span, hold.share))
-    return {position: peak_load(cards[position], shares) for position, shares in by_card.items()}
+        (shares := by_card.setdefault(position, [])).append((hold.span, hold.share))
+        loads[position] = peak_load(cards[position], shares)
+    return loads
 
 
 def settle(cards: Sequence[Card], pods: Iterable[Pod], beside: Sequence[Load]) -> dict[str, Loads]:

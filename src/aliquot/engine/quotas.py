@@ -5,7 +5,7 @@ from functools import lru_cache
 from operator import add, sub
 from typing import NamedTuple
 
-from aliquot.engine.charges import CORES, FIRM, MIB, Charge, Tally, on_model
+from aliquot.engine.charges import CORES, FIRM, MIB, Charge, Tally, add_to, on_model
 from aliquot.engine.shares import Claimant, divide
 from aliquot.engine.tree import Tree
 from aliquot.model.cards import MILLION, Load
@@ -182,10 +182,9 @@ class Quotas:
             self._add(charge, 1)
 
     def _add(self, charge: Charge, times: int) -> None:
-        for tally in self._on_path.get(charge.queue) or (self._outside,):
-            tally.add(charge, times)
+        add_to(self._on_path.get(charge.queue) or (self._outside,), charge, times)
         if charge.namespace in self._namespaces:
-            self._namespaces[charge.namespace].add(charge, times)
+            add_to([self._namespaces[charge.namespace]], charge, times)
 
     def _queue_caps(self, leaf: str | None) -> Iterable[Cap]:
         for name in self.tree.path(leaf):

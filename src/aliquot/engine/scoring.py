@@ -67,6 +67,9 @@ class Scorer:
     def scores(self, shape: Shape, attached_version: int) -> Scores:
         """`attached_version` changes with the devices that belong to no one node."""
         columns, scores = self._columns, self._scores[shape]
+        if not (shape.claims or scores.unsure) and (changed := scores.cursor.only_change(columns)) is not None:
+            self._look_up(shape, scores, changed)
+            return scores
         rows = scores.cursor.advance(columns, columns.changed_at)
         if shape.claims and scores.attached_version != attached_version:
             scores.attached_version = attached_version

@@ -71,7 +71,7 @@ class World:
         self.evictable: dict[str | None, dict[int, dict[str, Pod]]] = {}  # running pods by queue, priority and UID
         self.displaceable: dict[str | None, dict[int, dict[str, Pod]]] = {}  # likewise, nominated pods
         self._shelved_by_queue = {State.RUNNING: self.evictable, State.NOMINATED: self.displaceable}
-        self._priced_on: object = None
+        self._priced_on: set[object] = set()  # the cards and devices on offer when each waiting pod was priced
         self._journal: list[tuple[str, Pod | None]] = []
         self._depth = 0
 
@@ -143,8 +143,8 @@ class World:
     def divide(self) -> bool:
         """Bring prices and fair shares up to date. Whether the shares changed."""
         inventory = self.stock.inventory
-        if self._priced_on != (priced_on := (self.ledger.kinds, inventory.version)):
-            self._priced_on = priced_on
+        if self._priced_on - {(self.ledger.kinds, inventory.version)}:
+            self._priced_on.clear()
             for pod in self.in_state[State.WAITING].values():
                 self._charge_demand(pod)
         return bool(self.quotas.tallies) and self.quotas.divide(
@@ -224,6 +224,7 @@ class World:
 
     def _charge_demand(self, pod: Pod) -> None:
         if pod.job.queue is not None and pod.blocked is None:
+            self._priced_on.add((self.ledger.kinds, self.stock.inventory.version))
             self.quotas.charge(pod.uid, self.price(pod))
 
     def _index(self, pod: Pod, times: int) -> None:
