@@ -180,15 +180,16 @@ class Ledger:
     def __init__(self, stock: Stock, charged: Callable[[Pod, Charge], None]) -> None:
         """`charged` is told what each pod costs, whenever that may have changed."""
         self._builds = Builds()
-        self.now = Columns(lambda name: self._accounts[name].now(), self._builds.kinds)
-        self.soon = Columns(lambda name: self._accounts[name].soon(), self._builds.kinds)
+        accounts: dict[str, Account] = {}
+        self.now = Columns(lambda name: accounts[name].now(), self._builds.kinds)
+        self.soon = Columns(lambda name: accounts[name].soon(), self._builds.kinds)
         self.kinds: frozenset[CardKind] = frozenset()  # of the cards in service
         self._kind_counts: Counter[CardKind] = Counter()
         self.supply: Amounts = (0, 0, 0)
         self.nodes_version = 0
         self._stock = stock
         self._charged = charged
-        self._accounts: dict[str, Account] = {}
+        self._accounts = accounts
 
     def account(self, node: str) -> Account:
         return self._accounts[node]

@@ -1,6 +1,7 @@
 """All that the engine knows of nodes, pods and queues. A pod changes in one way only, which a what-if can undo."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Self
 
 from msgspec import structs
@@ -58,7 +59,7 @@ class World:
         self.quotas = Quotas()
         self.stock = Stock()
         self.appraise = Appraiser(self.stock.inventory)
-        self.ledger = Ledger(self.stock, self._charge_placed)
+        self.ledger = Ledger(self.stock, partial(_charge_placed, self.stock, self.quotas))
         self.now = Placer(self.ledger, self.stock, policy, now=True)
         self.soon = Placer(self.ledger, self.stock, policy, now=False)
         self.pods: dict[str, Pod] = {}
@@ -192,13 +193,6 @@ class World:
             for name in filter(None, places):
                 self.ledger.devices_changed(name)
 
-    def _charge_placed(self, pod: Pod, charge: Charge) -> None:
-        if pod.claims:
-            paid = (holding for holding in self.stock.of(pod) if holding.payer and holding.payer.uid == pod.uid)
-            costs = [cost for holding in paid for cost in holding.costs]
-            charge = with_claims(charge, costs, firm=not pod.job.preemptible)
-        self.quotas.charge(pod.uid, charge)
-
     def _charge_unpaid(self, holding: Holding) -> None:
         """A claim that no pod pays for still holds its cards."""
         fact, charge = holding.fact, None
@@ -244,6 +238,14 @@ class World:
             if (crew := self.crews.get(key := pod.job_key)) is None:
                 crew = self.crews[key] = Crew(key)
             crew.count(pod, times)
+
+
+def _charge_placed(stock: Stock, quotas: Quotas, pod: Pod, charge: Charge) -> None:
+    if pod.claims:
+        paid = (holding for holding in stock.of(pod) if holding.payer and holding.payer.uid == pod.uid)
+        costs = [cost for holding in paid for cost in holding.costs]
+        charge = with_claims(charge, costs, firm=not pod.job.preemptible)
+    quotas.charge(pod.uid, charge)
 
 
 def _total(charges: list[Charge]) -> Amounts:
