@@ -4,12 +4,13 @@ import heapq
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from typing import NamedTuple
 
 from msgspec import structs
 
+from aliquot.engine.engine import Engine
 from aliquot.model.jobs import Job
 from aliquot.model.nodes import Node
 from aliquot.model.pods import Placement, Pod, Shape
@@ -47,12 +48,18 @@ class History:
         return sum(seconds * allocated for seconds, allocated in spans) / total if total else None
 
 
+def _fits(idle: Engine, shape: Shape) -> bool:
+    idle.set_pod(Pod("probe", "", "probe", shape, askers=("main",) * len(shape.asks)))
+    fits = bool(idle.decide(0.0).placements)
+    idle.remove_pod("probe")
+    return fits
+
+
 class Timeline:
     def __init__(self, nodes: list[Node], options: Options) -> None:
         self._engine = engine_on(nodes, options)
         self._engine.set_queues({_QUEUE.name: _QUEUE})
-        self._idle = engine_on(nodes, options)
-        self._could_fit = cache(self._fits_when_idle)
+        self._could_fit = cache(partial(_fits, engine_on(nodes, options)))
         self._capacity = capacity_milli(nodes)
         self._history = History()
         self._now = 0.0
@@ -84,12 +91,6 @@ class Timeline:
         if self._stopped:
             times.append(self._now if self._engine.is_busy(self._now) else self._engine.next_alarm or math.inf)
         return min(filter(math.isfinite, times), default=None)
-
-    def _fits_when_idle(self, shape: Shape) -> bool:
-        self._idle.set_pod(Pod("probe", "", "probe", shape, askers=("main",) * len(shape.asks)))
-        fits = bool(self._idle.decide(0.0).placements)
-        self._idle.remove_pod("probe")
-        return fits
 
     def _arrive(self, stay: Stay) -> None:
         pod = stay.pod
