@@ -16,11 +16,11 @@ from pathlib import Path
 from typing import NamedTuple
 from uuid import uuid4
 
-from aliquot.agent.libraries import stand_in_folder
-from aliquot.agent.nvml import Nvml
-from aliquot.agent.pacer import PERIOD_SECONDS
-from aliquot.agent.policy_file import Limit, Policy
-from aliquot.agent.throttle import Throttle, ThrottleSpec
+from aliquot.agent.cards.nvml import Nvml
+from aliquot.agent.compute.pacer import PERIOD_SECONDS
+from aliquot.agent.compute.throttle import Throttle, ThrottleSpec
+from aliquot.agent.containers.policy_file import Limit, Policy
+from aliquot.agent.host.libraries import stand_in_folder
 from aliquot.sandbox.driver import StandInCard, StandInDriver
 from aliquot.selftest.container import Container
 from tests.support.pacing import Simulation, varies, waits

@@ -16,7 +16,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from aliquot.agent.lending import GRACE_SECONDS, Tenant, divide
+from aliquot.agent.memory.lending import GRACE_SECONDS, Tenant, divide
 from aliquot.cluster.plan.plan import make_plan
 from aliquot.manifests.dialects import hami, native, nvidia
 from aliquot.manifests.files.documents import Document

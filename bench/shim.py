@@ -17,9 +17,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from aliquot.agent.libraries import stand_in_folder
-from aliquot.agent.policy_file import Limit, Loan, Policy, add_loans, write_loan
-from aliquot.agent.usage_file import add_waits
+from aliquot.agent.containers.policy_file import Limit, Loan, Policy, add_loans, write_loan
+from aliquot.agent.containers.usage_file import add_waits
+from aliquot.agent.host.libraries import stand_in_folder
 from aliquot.sandbox.driver import StandInCard, StandInDriver, card_uuid
 from aliquot.selftest.container import Container
 

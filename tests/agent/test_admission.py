@@ -1,10 +1,10 @@
 import json
 
-from aliquot.agent import cdi
 from aliquot.agent.admission import PodAdmission
-from aliquot.agent.checkpoint import Checkpoint
+from aliquot.agent.containers import cdi
+from aliquot.agent.containers.store import Store
+from aliquot.agent.kubelet.checkpoint import Checkpoint
 from aliquot.agent.pods import read_node_pod
-from aliquot.agent.store import Store
 from aliquot.manifests.dialects.mig import instance_of
 from aliquot.model.cards import CardUse, Share
 from tests.support.agent import CARDS, write_checkpoint

@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from aliquot.agent import pod_resources
+from aliquot.agent.kubelet import pod_resources
+from aliquot.agent.kubelet.pod_resources import LIST, list_devices, plugin_names, uuid_of
 from aliquot.agent.observed_pods import ObservedPods
-from aliquot.agent.pod_resources import LIST, list_devices, plugin_names, uuid_of
 from aliquot.agent.pods import read_node_pod
 from aliquot.manifests.dialects.mig import instance_of
 from aliquot.model.cards import MigPlacement

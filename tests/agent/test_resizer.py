@@ -7,15 +7,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from aliquot.agent import cdi, resizer
+from aliquot.agent import resizer
 from aliquot.agent.admission import PodAdmission
-from aliquot.agent.grant_holds import GrantHolds
-from aliquot.agent.libraries import shim_environment, shim_library
+from aliquot.agent.compute.throttle import Throttle, ThrottleSpec
+from aliquot.agent.containers import cdi
+from aliquot.agent.containers.policy_file import read_pace, write_pace
+from aliquot.agent.containers.store import Store
+from aliquot.agent.containers.usage_file import read_usage
+from aliquot.agent.host.libraries import shim_environment, shim_library
+from aliquot.agent.memory.grant_holds import GrantHolds
 from aliquot.agent.pods import read_node_pod
-from aliquot.agent.policy_file import read_pace, write_pace
-from aliquot.agent.store import Store
-from aliquot.agent.throttle import Throttle, ThrottleSpec
-from aliquot.agent.usage_file import read_usage
 from aliquot.model.cards import Card
 from aliquot.selftest.cuda import OUT
 from aliquot.selftest.worker import Worker

@@ -9,9 +9,9 @@ import shutil
 import pytest
 from msgspec import structs
 
-from aliquot.agent.policy_file import Loan, write_limit, write_loan, write_pace
-from aliquot.agent.store import AnsweredResize, Store
-from aliquot.agent.usage_file import read_waits
+from aliquot.agent.containers.policy_file import Loan, write_limit, write_loan, write_pace
+from aliquot.agent.containers.store import AnsweredResize, Store
+from aliquot.agent.containers.usage_file import read_waits
 from aliquot.manifests.dialects import native
 from aliquot.manifests.dialects.resize_annotations import Order, rewrite_grants
 from aliquot.model.cards import Grant, Share

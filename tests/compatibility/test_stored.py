@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 import ryaml
 
-from aliquot.agent.faults import Faults
-from aliquot.agent.policy_file import Limit, Policy, read_pace, write_policy
-from aliquot.agent.store import Store
-from aliquot.agent.usage_file import read_usage
+from aliquot.agent.cards.faults import Faults
+from aliquot.agent.containers.policy_file import Limit, Policy, read_pace, write_policy
+from aliquot.agent.containers.store import Store
+from aliquot.agent.containers.usage_file import read_usage
 from aliquot.engine.engine import Engine
 from aliquot.manifests.api import kinds, scheduling
 from aliquot.manifests.api.decode import convert

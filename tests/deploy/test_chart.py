@@ -11,7 +11,7 @@ from cel_expr_python import cel
 from cel_expr_python.ext import ext_optional
 
 from aliquot.admission.registration import registration
-from aliquot.agent import handover
+from aliquot.agent.device_plugin import handover
 from aliquot.cli.main import app
 from aliquot.cluster.live.autoscalers import STATUS_CONFIG_MAP
 from aliquot.manifests.admission.mutate import admit

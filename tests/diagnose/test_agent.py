@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from aliquot.agent.denied_memory import REPEAT_SECONDS, _causes
-from aliquot.agent.usage_file import Denials
+from aliquot.agent.containers.usage_file import Denials
+from aliquot.agent.status.denied_memory import REPEAT_SECONDS, _causes
 from aliquot.model.cards import CardUse, Share
 from tests.support import incidents as i
 from tests.support.incidents import CARD, END, KILLED, OTHER_CARD, RUNNING, START, at, diagnose, ended, evidence

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from aliquot.agent.libraries import shim_environment, shim_library
+from aliquot.agent.host.libraries import shim_environment, shim_library
 from aliquot.manifests.jobs.queues import queue_definition
 from tests.support.cluster import eventually
 from tests.support.elastic_cases import CASES, ELASTIC, NO_RESTART, QUEUE, can_allocate, event, wait_for

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import pytest
 
-from aliquot.agent.libraries import shim_environment, shim_library
+from aliquot.agent.host.libraries import shim_environment, shim_library
 from aliquot.sandbox import proc_folder
 from aliquot.selftest.cuda import CudaError
 from aliquot.selftest.worker import Worker

@@ -4,7 +4,7 @@ import asyncio
 import sys
 from pathlib import Path
 
-from aliquot.agent import plugin_api as api
+from aliquot.agent.kubelet import plugin_api as api
 
 FOLDER = Path("/var/lib/kubelet/device-plugins")
 GPU = "nvidia.com/gpu"

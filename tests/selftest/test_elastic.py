@@ -2,8 +2,8 @@
 
 import pytest
 
-from aliquot.agent import lender, lending
-from aliquot.agent.policy_file import LoanFlag, write_loan
+from aliquot.agent.containers.policy_file import LoanFlag, write_loan
+from aliquot.agent.memory import lender, lending
 from aliquot.selftest import elastic
 from aliquot.selftest.steps import run_steps
 from tests.support.gpus import MIB, UUIDS

@@ -11,9 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from aliquot.agent import throttle, untracked
-from aliquot.agent.nvml import Nvml
-from aliquot.agent.policy_file import write_measurement
+from aliquot.agent.cards.nvml import Nvml
+from aliquot.agent.compute import throttle
+from aliquot.agent.containers.policy_file import write_measurement
+from aliquot.agent.memory import untracked
 from aliquot.sandbox.driver import CONTEXT_BYTES, StandInDriver
 from aliquot.selftest import compute, container, frameworks, measurements, memory
 from aliquot.selftest.frameworks import Framework, check_framework

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from aliquot.agent.libraries import stand_in_folder
+from aliquot.agent.host.libraries import stand_in_folder
 from aliquot.sandbox.programs import install
 from shim.build import SOURCES, build_library, compile_c
 from tests.support.conda import installed

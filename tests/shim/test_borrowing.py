@@ -9,9 +9,9 @@ import sys
 
 import pytest
 
-from aliquot.agent.lending import KEPT_BYTES
-from aliquot.agent.policy_file import LoanFlag
-from aliquot.agent.usage_file import read_requests
+from aliquot.agent.containers.policy_file import LoanFlag
+from aliquot.agent.containers.usage_file import read_requests
+from aliquot.agent.memory.lending import KEPT_BYTES
 from aliquot.sandbox import proc_folder
 from aliquot.selftest import routes
 from aliquot.selftest.cuda import OUT

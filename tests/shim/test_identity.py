@@ -2,7 +2,7 @@
 
 import pytest
 
-from aliquot.agent.policy_file import NO_LIMIT, Limit, Policy, write_policy
+from aliquot.agent.containers.policy_file import NO_LIMIT, Limit, Policy, write_policy
 from aliquot.sandbox.driver import CONTEXT_BYTES
 from aliquot.selftest import routes
 from aliquot.selftest.cuda import OUT

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from elftools.elf.elffile import ELFFile
 
-from aliquot.agent.libraries import shim_library, stand_in_folder
+from aliquot.agent.host.libraries import shim_library, stand_in_folder
 from aliquot.sandbox.programs import install
 from shim.build import SOURCES, compile_c
 from tests.support.conda import installed

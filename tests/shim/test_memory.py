@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from aliquot.agent.policy_file import write_policy
+from aliquot.agent.containers.policy_file import write_policy
 from aliquot.sandbox.driver import CONTEXT_BYTES
 from aliquot.selftest import routes
 from aliquot.selftest.cuda import OUT, OUT_OF_MEMORY, CudaError, Out

@@ -2,8 +2,8 @@
 
 import pytest
 
-from aliquot.agent.nvml import Instance, Load, Memory
-from aliquot.agent.policy_file import Limit, Policy
+from aliquot.agent.cards.nvml import Instance, Load, Memory
+from aliquot.agent.containers.policy_file import Limit, Policy
 from aliquot.model.cards import MigPlacement
 from aliquot.sandbox.driver import CONTEXT_BYTES, StandInDriver, StandInInstance, instance_uuid
 from aliquot.selftest import routes

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from aliquot.agent.libraries import preload_hook
+from aliquot.agent.host.libraries import preload_hook
 from shim.build import SOURCES, compile_c
 
 OURS = "/.aliquot/libaliquot.so\n"

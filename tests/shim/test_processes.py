@@ -9,8 +9,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from aliquot.agent.policy_file import NO_LIMIT
-from aliquot.agent.usage_file import SLOTS
+from aliquot.agent.containers.policy_file import NO_LIMIT
+from aliquot.agent.containers.usage_file import SLOTS
 from aliquot.model.errors import AliquotError
 from aliquot.sandbox.driver import CONTEXT_BYTES, StandInDriver
 from aliquot.selftest import routes

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from aliquot.agent.libraries import stand_in_folder
+from aliquot.agent.host.libraries import stand_in_folder
 from aliquot.sandbox.programs import install
 from tests.support.conda import installed
 from tests.support.gpus import compare_lookups, exports, hooks, run

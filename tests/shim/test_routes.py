@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from aliquot.agent.libraries import stand_in_folder
+from aliquot.agent.host.libraries import stand_in_folder
 from aliquot.selftest.cuda import Out
 from shim.build import SOURCES, build_library, compile_c
 from tests.support.gpus import LIMIT, ROOM, UUIDS, compare_lookups, error_of, exports, hooks, run

@@ -7,10 +7,10 @@ import time
 
 import pytest
 
-from aliquot.agent.nvml import Nvml
-from aliquot.agent.pacer import PERIOD_SECONDS
-from aliquot.agent.policy_file import Limit, Policy, write_pace, write_policy
-from aliquot.agent.throttle import Throttle, ThrottleSpec
+from aliquot.agent.cards.nvml import Nvml
+from aliquot.agent.compute.pacer import PERIOD_SECONDS
+from aliquot.agent.compute.throttle import Throttle, ThrottleSpec
+from aliquot.agent.containers.policy_file import Limit, Policy, write_pace, write_policy
 from aliquot.selftest.container import Container
 from aliquot.selftest.cuda import OUT
 from tests.support.gpus import LIMIT, UUIDS

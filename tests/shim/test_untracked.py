@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from aliquot.agent.policy_file import NO_LIMIT, write_measurement
+from aliquot.agent.containers.policy_file import NO_LIMIT, write_measurement
 from aliquot.sandbox.driver import CONTEXT_BYTES
 from aliquot.selftest import routes
 from aliquot.selftest.cuda import OUT

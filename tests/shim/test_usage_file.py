@@ -7,10 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from aliquot.agent.nvml import Samples
-from aliquot.agent.policy_file import Limit, Policy, read_pace, write_pace, write_policy
-from aliquot.agent.throttle import Throttle, ThrottleSpec
-from aliquot.agent.usage_file import CardUsage, create_usage, read_launches, read_usage
+from aliquot.agent.cards.nvml import Samples
+from aliquot.agent.compute.throttle import Throttle, ThrottleSpec
+from aliquot.agent.containers.policy_file import Limit, Policy, read_pace, write_pace, write_policy
+from aliquot.agent.containers.usage_file import CardUsage, create_usage, read_launches, read_usage
 from aliquot.model.errors import AliquotError
 from aliquot.selftest import routes
 from aliquot.selftest.cuda import CudaError

@@ -3,7 +3,7 @@
 import base64
 import json
 
-from aliquot.agent.checkpoint import FILE_NAME
+from aliquot.agent.kubelet.checkpoint import FILE_NAME
 from aliquot.model.cards import Card
 
 CARDS = {f"GPU-{index}": Card(f"GPU-{index}", index, "T4", 16000) for index in range(3)}

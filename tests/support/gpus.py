@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from elftools.elf.elffile import ELFFile
 
-from aliquot.agent.libraries import shim_library
+from aliquot.agent.host.libraries import shim_library
 from aliquot.sandbox.driver import CONTEXT_BYTES, StandInCard, card_uuid
 from aliquot.selftest.cuda import OUT_OF_MEMORY, CudaError
 

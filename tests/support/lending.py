@@ -9,9 +9,9 @@ import uuid
 from contextlib import ExitStack
 from pathlib import Path
 
-from aliquot.agent.libraries import CONTAINER_USAGE
-from aliquot.agent.policy_file import Limit, Policy, read_loan
-from aliquot.agent.usage_file import read_waits
+from aliquot.agent.containers.policy_file import Limit, Policy, read_loan
+from aliquot.agent.containers.usage_file import read_waits
+from aliquot.agent.host.libraries import CONTAINER_USAGE
 from aliquot.sandbox import proc_folder
 from aliquot.sandbox.driver import StandInCard, StandInDriver, card_uuid
 from aliquot.selftest.container import Container

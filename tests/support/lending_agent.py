@@ -8,17 +8,17 @@ from functools import partial
 from pathlib import Path
 
 from aliquot.agent.admission import PodAdmission
-from aliquot.agent.cdi import Specs
-from aliquot.agent.cgroups import Processes
-from aliquot.agent.faults import Faults
-from aliquot.agent.file_events import FileEvents
-from aliquot.agent.grant_holds import GrantHolds
+from aliquot.agent.cards.faults import Faults
+from aliquot.agent.cards.inventory import Inventory
+from aliquot.agent.cards.nvml import Nvml
+from aliquot.agent.containers.cdi import Specs
+from aliquot.agent.containers.store import AdmittedGrant, Store
 from aliquot.agent.hardware import Hardware
-from aliquot.agent.inventory import Inventory
-from aliquot.agent.lender import Lender
-from aliquot.agent.nvml import Nvml
+from aliquot.agent.host.cgroups import Processes
+from aliquot.agent.host.file_events import FileEvents
+from aliquot.agent.memory.grant_holds import GrantHolds
+from aliquot.agent.memory.lender import Lender
 from aliquot.agent.pods import read_node_pod
-from aliquot.agent.store import AdmittedGrant, Store
 from aliquot.selftest.programs.serve import serve
 
 

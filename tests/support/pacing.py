@@ -4,11 +4,11 @@ import os
 import random
 import struct
 
-from aliquot.agent.nvml import Samples
-from aliquot.agent.pacer import PERIOD_SECONDS
-from aliquot.agent.policy_file import Limit, Policy, read_pace, write_policy
-from aliquot.agent.throttle import Throttle, ThrottleSpec
-from aliquot.agent.usage_file import create_usage
+from aliquot.agent.cards.nvml import Samples
+from aliquot.agent.compute.pacer import PERIOD_SECONDS
+from aliquot.agent.compute.throttle import Throttle, ThrottleSpec
+from aliquot.agent.containers.policy_file import Limit, Policy, read_pace, write_policy
+from aliquot.agent.containers.usage_file import create_usage
 from tests.support.gpus import LIMIT, UUIDS
 
 BURST_SECONDS = 0.25

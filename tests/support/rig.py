@@ -11,7 +11,7 @@ import uuid
 from contextlib import AsyncExitStack, contextmanager
 from functools import cache
 
-from aliquot.agent.policy_file import NO_LIMIT
+from aliquot.agent.containers.policy_file import NO_LIMIT
 from aliquot.kube.api import connect
 from aliquot.kube.credentials import Target
 from aliquot.sandbox import proc_folder

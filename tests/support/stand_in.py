@@ -6,9 +6,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from aliquot.agent.libraries import stand_in_folder
-from aliquot.agent.nvml import Nvml
-from aliquot.agent.policy_file import Limit, Policy
+from aliquot.agent.cards.nvml import Nvml
+from aliquot.agent.containers.policy_file import Limit, Policy
+from aliquot.agent.host.libraries import stand_in_folder
 from aliquot.sandbox.driver import StandInDriver
 from aliquot.selftest.container import Container
 from tests.support.gpus import CARDS, LIMIT, UUIDS

@@ -9,7 +9,7 @@ import pkgutil
 import sys
 from pathlib import Path
 
-from aliquot.agent.libraries import shim_environment, stand_in_folder
+from aliquot.agent.host.libraries import shim_environment, stand_in_folder
 from aliquot.sandbox.driver import StandInDriver
 from aliquot.selftest import container
 from shim.build import compile_c

@@ -5,14 +5,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from aliquot.agent import grant_check
-from aliquot.agent.cdi import Specs
-from aliquot.agent.cgroups import Origin
-from aliquot.agent.checkpoint import Entry
-from aliquot.agent.container_edits import cuda_names, shim_edits
+from aliquot.agent.containers.cdi import Specs
+from aliquot.agent.containers.container_edits import cuda_names, shim_edits
+from aliquot.agent.containers.running_containers import Account, FixedGrant, GpuContainer, RunningContainers
+from aliquot.agent.containers.store import AdmittedGrant, Store
 from aliquot.agent.grant_check import Cards, Cause, Loads, NotStarted
+from aliquot.agent.host.cgroups import Origin
+from aliquot.agent.kubelet.checkpoint import Entry
 from aliquot.agent.pods import NodePod
-from aliquot.agent.running_containers import Account, FixedGrant, GpuContainer, RunningContainers
-from aliquot.agent.store import AdmittedGrant, Store
 from aliquot.manifests.dialects import native
 from aliquot.model.cards import MILLION, WHOLE_CARD, CardUse, card_cost, peak
 from aliquot.model.errors import AliquotError

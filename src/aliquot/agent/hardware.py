@@ -9,18 +9,18 @@ from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
-from aliquot.agent.card_memory import CardMemory, read_card_memory
-from aliquot.agent.cgroups import Origin, Processes
+from aliquot.agent.cards.inventory import Inventory
+from aliquot.agent.cards.nvml import Nvml
+from aliquot.agent.compute.pacer import PERIOD_SECONDS
+from aliquot.agent.containers.running_containers import NO_CONTAINERS, Account
+from aliquot.agent.containers.store import Files
 from aliquot.agent.grant_check import Cards
-from aliquot.agent.idleness import Idleness, Spell
-from aliquot.agent.inventory import Inventory
-from aliquot.agent.lender import Lender
-from aliquot.agent.meter import CardReading, Meter, ShareReading
-from aliquot.agent.nvml import Nvml
-from aliquot.agent.pacer import PERIOD_SECONDS
-from aliquot.agent.running_containers import NO_CONTAINERS, Account
-from aliquot.agent.store import Files
-from aliquot.agent.untracked import UntrackedMemory
+from aliquot.agent.host.cgroups import Origin, Processes
+from aliquot.agent.memory.card_memory import CardMemory, read_card_memory
+from aliquot.agent.memory.lender import Lender
+from aliquot.agent.memory.untracked import UntrackedMemory
+from aliquot.agent.usage.idleness import Idleness, Spell
+from aliquot.agent.usage.meter import CardReading, Meter, ShareReading
 from aliquot.model.cards import CardMode
 
 log = logging.getLogger(__name__)

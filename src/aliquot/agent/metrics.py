@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from aliquot.agent.enforcement import Violation
 from aliquot.agent.grant_check import Cause
 from aliquot.agent.hardware import Readings
-from aliquot.agent.meter import CardReading, ShareReading
 from aliquot.agent.pods import NodePod
+from aliquot.agent.status.enforcement import Violation
+from aliquot.agent.usage.meter import CardReading, ShareReading
 from aliquot.manifests.metrics import hami as hami_series
 from aliquot.manifests.metrics import hami_monitor
 from aliquot.manifests.metrics.exposition import Exposition

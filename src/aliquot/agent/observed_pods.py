@@ -5,11 +5,11 @@ from collections.abc import Mapping
 
 from msgspec import structs
 
-from aliquot.agent.cgroups import Origin
+from aliquot.agent.containers.running_containers import Account, GpuContainer, RunningContainers
 from aliquot.agent.grant_check import Cards, pod_loads
-from aliquot.agent.pod_resources import Devices, uuid_of
+from aliquot.agent.host.cgroups import Origin
+from aliquot.agent.kubelet.pod_resources import Devices, uuid_of
 from aliquot.agent.pods import NodePod
-from aliquot.agent.running_containers import Account, GpuContainer, RunningContainers
 from aliquot.model.cards import ALL_CORES, MILLION, CardUse, Share, card_cost
 from aliquot.model.nodes import ObservedCards
 

@@ -11,21 +11,21 @@ from aiohttp import web
 from msgspec import Raw
 from prometheus_client import ProcessCollector
 
-from aliquot.agent.cgroups import Processes
-from aliquot.agent.faults import Faults
+from aliquot.agent.cards.faults import Faults
+from aliquot.agent.cards.inventory import Inventory
+from aliquot.agent.cards.nvml import Nvml
 from aliquot.agent.grant_check import Cards
 from aliquot.agent.hardware import Hardware, Survey
-from aliquot.agent.idleness import Idleness
-from aliquot.agent.inventory import Inventory
-from aliquot.agent.lender import Lender
+from aliquot.agent.host.cgroups import Processes
+from aliquot.agent.kubelet.plugin_api import CallFailed
+from aliquot.agent.kubelet.pod_resources import list_devices, plugin_names, published_names
+from aliquot.agent.memory.lender import Lender
 from aliquot.agent.metrics import make_page
-from aliquot.agent.nvml import Nvml
 from aliquot.agent.observed_pods import ObservedPods
-from aliquot.agent.plugin_api import CallFailed
-from aliquot.agent.pod_resources import list_devices, plugin_names, published_names
 from aliquot.agent.pods import readable_pod
 from aliquot.agent.settings import Settings
-from aliquot.agent.status_writer import StatusWriter
+from aliquot.agent.status.status_writer import StatusWriter
+from aliquot.agent.usage.idleness import Idleness
 from aliquot.kube import watch
 from aliquot.kube.api import Api, connect
 from aliquot.kube.discovery import served_versions

@@ -11,15 +11,15 @@ from contextlib import asynccontextmanager
 from msgspec import structs
 
 from aliquot.agent.admission import PodAdmission
+from aliquot.agent.containers.policy_file import write_limit
+from aliquot.agent.containers.running_containers import GpuContainer
+from aliquot.agent.containers.store import AdmittedGrant, AnsweredResize, Files, limit_bytes
+from aliquot.agent.containers.usage_file import read_usage
 from aliquot.agent.grant_check import Cause, NotStarted
-from aliquot.agent.grant_holds import GrantHolds
 from aliquot.agent.hardware import Readings
+from aliquot.agent.memory.grant_holds import GrantHolds
 from aliquot.agent.pods import NodePod
-from aliquot.agent.policy_file import write_limit
-from aliquot.agent.running_containers import GpuContainer
-from aliquot.agent.status_writer import StatusWriter
-from aliquot.agent.store import AdmittedGrant, AnsweredResize, Files, limit_bytes
-from aliquot.agent.usage_file import read_usage
+from aliquot.agent.status.status_writer import StatusWriter
 from aliquot.manifests.dialects import native
 from aliquot.manifests.dialects.resize_annotations import Order, Report, State
 from aliquot.model.cards import Share

@@ -11,33 +11,33 @@ from aiohttp import web
 from msgspec import Raw
 from prometheus_client import ProcessCollector
 
-from aliquot.agent import libraries
 from aliquot.agent.admission import PodAdmission
-from aliquot.agent.card_state import CardState
-from aliquot.agent.cdi import Specs
-from aliquot.agent.cgroups import Processes
-from aliquot.agent.checkpoint import RESOURCES, Checkpoint
-from aliquot.agent.denied_memory import DeniedMemory
-from aliquot.agent.faults import Faults
-from aliquot.agent.file_events import FileEvents
+from aliquot.agent.cards.faults import Faults
+from aliquot.agent.cards.inventory import Inventory
+from aliquot.agent.cards.nvml import Nvml
+from aliquot.agent.containers.cdi import Specs
+from aliquot.agent.containers.store import Store, locked
+from aliquot.agent.device_plugin.handover import wait_for_bound_pods
+from aliquot.agent.device_plugin.plugin import Plugin, device_health
+from aliquot.agent.device_plugin.prestart import PreStart
 from aliquot.agent.grant_check import Cards, Cause, NotStarted
-from aliquot.agent.grant_holds import GrantHolds
-from aliquot.agent.handover import wait_for_bound_pods
 from aliquot.agent.hardware import Hardware, Survey
-from aliquot.agent.idle_marks import IdleMarks
-from aliquot.agent.idleness import Idleness
-from aliquot.agent.inventory import Inventory
-from aliquot.agent.lender import Lender, Stop
+from aliquot.agent.host import libraries
+from aliquot.agent.host.cgroups import Processes
+from aliquot.agent.host.file_events import FileEvents
+from aliquot.agent.kubelet.checkpoint import RESOURCES, Checkpoint
+from aliquot.agent.memory.grant_holds import GrantHolds
+from aliquot.agent.memory.lender import Lender, Stop
 from aliquot.agent.metrics import make_page
 from aliquot.agent.node import OwnNode, read_own_node
-from aliquot.agent.nvml import Nvml
-from aliquot.agent.plugin import Plugin, device_health
 from aliquot.agent.pods import NodePod, readable_pod
-from aliquot.agent.prestart import PreStart
 from aliquot.agent.resizer import Resizer
 from aliquot.agent.settings import Settings
-from aliquot.agent.status_writer import StatusWriter
-from aliquot.agent.store import Store, locked
+from aliquot.agent.status.card_state import CardState
+from aliquot.agent.status.denied_memory import DeniedMemory
+from aliquot.agent.status.idle_marks import IdleMarks
+from aliquot.agent.status.status_writer import StatusWriter
+from aliquot.agent.usage.idleness import Idleness
 from aliquot.kube import watch
 from aliquot.kube.api import Api, connect
 from aliquot.kube.serving import metrics_page, on_stop_signal, serving, until_one_ends

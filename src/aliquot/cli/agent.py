@@ -114,7 +114,7 @@ def agent(
         if not folder.is_dir():
             raise InputError(f"{flag}: {folder} is not a folder")
     with needing_extra("agent", "agent"):
-        from aliquot.agent.nvml import APPLICATION_XIDS
+        from aliquot.agent.cards.nvml import APPLICATION_XIDS
         from aliquot.agent.observer import run_observer
         from aliquot.agent.service import run_agent
     from aliquot.agent.settings import Settings

@@ -14,7 +14,7 @@ from aliquot.model.errors import InputError
 @click.argument("limits", metavar="CONTAINER=MIB...", nargs=-1, required=True)
 def remote_shim(folder: Path, limits: tuple[str, ...]) -> None:
     """Put the shim, and each container's limit, in FOLDER."""
-    from aliquot.agent.remote_shim import install
+    from aliquot.agent.containers.remote_shim import install
     from aliquot.manifests.admission.lupine_client import DEVICES_VARIABLE
 
     pairs = [re.fullmatch(r"([a-z0-9-]{1,63})=([0-9]{1,12})", limit) for limit in limits]

@@ -14,7 +14,7 @@ from aliquot.cli.common import needing_extra, note, output_option, print_json, p
 from aliquot.model.errors import AliquotError, InputError
 
 if TYPE_CHECKING:
-    from aliquot.agent.nvml import Device
+    from aliquot.agent.cards.nvml import Device
     from aliquot.selftest.steps import Result, Step
 
 _FRAMEWORKS_SECONDS, _LAST_SECONDS = 470, 5  # of 8 minutes; the rest is for Python to start and end
@@ -51,7 +51,7 @@ def selftest(card: str | None, seconds: float | None, frameworks: bool, pythons:
     if frameworks:
         _exit_after(_FRAMEWORKS_SECONDS + _LAST_SECONDS)
     with needing_extra("agent", "selftest"):
-        from aliquot.agent.nvml import Nvml
+        from aliquot.agent.cards.nvml import Nvml
         from aliquot.selftest.steps import run_steps
     steps = _steps(seconds, frameworks, pythons)
     results = []

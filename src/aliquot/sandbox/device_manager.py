@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import grpc
 
-from aliquot.agent import plugin_api as api
-from aliquot.agent.checkpoint import FILE_NAME
-from aliquot.agent.files import write_whole
+from aliquot.agent.host.files import write_whole
+from aliquot.agent.kubelet import plugin_api as api
+from aliquot.agent.kubelet.checkpoint import FILE_NAME
 from aliquot.manifests.core.containers import Container
 
 _CONNECT_SECONDS = 10

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 from uuid import UUID
 
-from aliquot.agent.libraries import stand_in_folder
+from aliquot.agent.host.libraries import stand_in_folder
 from aliquot.model.cards import MigPlacement
 from aliquot.model.errors import AliquotError
 

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from aliquot.agent.faults import XIDS_THAT_NEED_A_RESET
+from aliquot.agent.cards.faults import XIDS_THAT_NEED_A_RESET
 from aliquot.kube import watch
 from aliquot.kube.api import Api, ApiError, pod_path
 from aliquot.kube.writes import now, record_node_event

@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 from typing import Self
 
-from aliquot.agent.checkpoint import RESOURCES
-from aliquot.agent.libraries import stand_in_folder
+from aliquot.agent.host.libraries import stand_in_folder
+from aliquot.agent.kubelet.checkpoint import RESOURCES
 from aliquot.kube import watch
 from aliquot.kube.api import Api, ApiError
 from aliquot.manifests.dialects import mig, native

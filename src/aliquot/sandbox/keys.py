@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from aliquot.admission.certificates import self_signed
-from aliquot.agent.files import write_whole
+from aliquot.agent.host.files import write_whole
 
 
 def write_private(path: Path, content: bytes) -> None:

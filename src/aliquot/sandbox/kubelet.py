@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence, Set
 
 from msgspec import Raw
 
-from aliquot.agent.plugin_api import CallFailed
+from aliquot.agent.kubelet.plugin_api import CallFailed
 from aliquot.kube import watch
 from aliquot.kube.api import Api, ApiError, pod_path
 from aliquot.sandbox.host import Host

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from aliquot.agent.plugin_api import CallFailed
+from aliquot.agent.kubelet.plugin_api import CallFailed
 from aliquot.kube.writes import now
 from aliquot.sandbox.host import Host
 from aliquot.sandbox.pod_spec import ContainerSpec, PodSpec

@@ -6,7 +6,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from aliquot.agent.libraries import CONTAINER_USAGE
+from aliquot.agent.host.libraries import CONTAINER_USAGE
 
 
 def container_cgroup(pod_uid: str, container_id: str) -> str:

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 import ryaml
 
-from aliquot.agent import libraries, plugin_api
+from aliquot.agent.host import libraries
+from aliquot.agent.kubelet import plugin_api
 from aliquot.manifests.dialects.native import PRELOAD_LIST
 from aliquot.sandbox import proc_folder
 from aliquot.sandbox.children import die_with_parent

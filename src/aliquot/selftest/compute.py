@@ -7,8 +7,8 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple
 
-from aliquot.agent.pacer import PERIOD_SECONDS
-from aliquot.agent.throttle import Throttle, ThrottleSpec
+from aliquot.agent.compute.pacer import PERIOD_SECONDS
+from aliquot.agent.compute.throttle import Throttle, ThrottleSpec
 from aliquot.selftest.rig import Failed, Found, Rig, Skipped, require
 from aliquot.selftest.steps import Step
 from aliquot.selftest.worker import Worker

@@ -6,9 +6,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
-from aliquot.agent.libraries import shim_environment, shim_library
-from aliquot.agent.policy_file import Policy, write_policy
-from aliquot.agent.usage_file import CardUsage, create_usage, read_usage
+from aliquot.agent.containers.policy_file import Policy, write_policy
+from aliquot.agent.containers.usage_file import CardUsage, create_usage, read_usage
+from aliquot.agent.host.libraries import shim_environment, shim_library
 from aliquot.model.errors import AliquotError
 from aliquot.selftest.worker import PROGRAM, Worker
 

@@ -3,9 +3,9 @@
 import struct
 from collections.abc import Callable
 
-from aliquot.agent.lending import GRACE_SECONDS
-from aliquot.agent.policy_file import write_limit
-from aliquot.agent.usage_file import read_waits
+from aliquot.agent.containers.policy_file import write_limit
+from aliquot.agent.containers.usage_file import read_waits
+from aliquot.agent.memory.lending import GRACE_SECONDS
 from aliquot.selftest.cuda import OUT
 from aliquot.selftest.lending import LentCard, Running
 from aliquot.selftest.memory import require_refusal

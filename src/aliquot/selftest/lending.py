@@ -7,14 +7,14 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from aliquot.agent.cgroups import Origin, Processes
-from aliquot.agent.lender import Lender, Stop
-from aliquot.agent.nvml import Nvml
-from aliquot.agent.policy_file import Limit, Policy, add_loans
-from aliquot.agent.running_containers import NO_CONTAINERS, FixedGrant, GpuContainer
-from aliquot.agent.store import Files
-from aliquot.agent.untracked import UntrackedMemory
-from aliquot.agent.usage_file import add_waits
+from aliquot.agent.cards.nvml import Nvml
+from aliquot.agent.containers.policy_file import Limit, Policy, add_loans
+from aliquot.agent.containers.running_containers import NO_CONTAINERS, FixedGrant, GpuContainer
+from aliquot.agent.containers.store import Files
+from aliquot.agent.containers.usage_file import add_waits
+from aliquot.agent.host.cgroups import Origin, Processes
+from aliquot.agent.memory.lender import Lender, Stop
+from aliquot.agent.memory.untracked import UntrackedMemory
 from aliquot.model.cards import Card, CardUse, Share
 from aliquot.selftest.container import Container
 from aliquot.selftest.rig import Rig, Skipped

@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
-from aliquot.agent.file_events import FileEvents
-from aliquot.agent.store import Files
-from aliquot.agent.untracked import Target, measure
+from aliquot.agent.containers.store import Files
+from aliquot.agent.host.file_events import FileEvents
+from aliquot.agent.memory.untracked import Target, measure
 from aliquot.selftest.container import Container
 
 _SURVEY_SECONDS = 2

@@ -9,8 +9,8 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from aliquot.agent.nvml import Nvml
-from aliquot.agent.policy_file import Limit, Policy
+from aliquot.agent.cards.nvml import Nvml
+from aliquot.agent.containers.policy_file import Limit, Policy
 from aliquot.model.errors import AliquotError
 from aliquot.selftest.container import Container
 from aliquot.selftest.cuda import CudaError

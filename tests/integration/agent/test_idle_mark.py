@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 
-from aliquot.agent import libraries
+from aliquot.agent.host import libraries
 from aliquot.cluster.usage.still_idle import why_not_idle
 from aliquot.kube.api import connect
 from aliquot.kube.credentials import Target

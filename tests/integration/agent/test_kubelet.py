@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 import pytest
 
-from aliquot.agent import libraries, plugin_api
-from aliquot.agent.checkpoint import FILE_NAME
+from aliquot.agent.host import libraries
+from aliquot.agent.kubelet import plugin_api
+from aliquot.agent.kubelet.checkpoint import FILE_NAME
 from aliquot.sandbox.device_manager import Given
 from aliquot.sandbox.pod_spec import read_pod_spec
 from aliquot.sandbox.runtime import NotCreated

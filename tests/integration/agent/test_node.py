@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from aliquot.agent.policy_file import read_pace
+from aliquot.agent.containers.policy_file import read_pace
 from tests.support.cluster import eventually
 from tests.support.objects import A100, container, pod
 from tests.support.planning import run

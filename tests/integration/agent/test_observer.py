@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from aliquot.agent import plugin_api, pod_resources
+from aliquot.agent.kubelet import plugin_api, pod_resources
 from aliquot.manifests.dialects import native
 from aliquot.manifests.readers.observed import read_observation
 from tests.support.claims import GPU, device, resource_slice

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from aliquot.agent.policy_file import read_pace
+from aliquot.agent.containers.policy_file import read_pace
 from aliquot.manifests.jobs.queues import queue_definition
 from tests.support.cluster import eventually
 from tests.support.objects import A100, container, pod

@@ -11,7 +11,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from aliquot.agent import cgroups
+from aliquot.agent.host import cgroups
 from aliquot.manifests.api import values
 from aliquot.manifests.api.values import Malformed
 from aliquot.manifests.dialects import hami_annotations, native

@@ -1,0 +1,1 @@
+"""The node's cards as the driver reports them: NVML, the inventory, and faults."""

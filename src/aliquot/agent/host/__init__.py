@@ -1,0 +1,1 @@
+"""The node's files, cgroups and SELinux labels, and the built C libraries."""

@@ -1,0 +1,1 @@
+"""What the agent tells the API server: its cards, its events, idle pods, and limits that are not in force."""
