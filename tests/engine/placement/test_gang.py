@@ -1,5 +1,6 @@
 import pytest
 
+from aliquot.model.policy import Policy
 from tests.support.objects import node
 from tests.support.planning import plan
 from tests.support.teams import (
@@ -29,6 +30,17 @@ def test_a_gangs_limit_is_checked_on_the_whole():
 def test_a_gang_that_a_first_greedy_try_would_miss():
     picky = asking("p-1", group="g", spec={"nodeSelector": {"kubernetes.io/hostname": "a"}})
     assert len(plan(node("a", 16000), node("b", 16000), pod_group("g", 2), asking("p-0", group="g"), picky).placed) == 2
+
+
+@pytest.mark.parametrize("policy", Policy)
+def test_a_gang_with_slices_of_two_cards_fills_a_node_of_three(policy):
+    gang = [pod_group("g", 3), *many(3, "p", group="g", gpu=2, mem=8000)]
+    assert len(plan(node_with(3), *gang, policy=policy).placed) == 3
+
+
+def test_a_mixed_gang_is_packed_if_spreading_leaves_no_room():
+    slices = [asking(f"p-{at}", group="g", mem=mib) for at, mib in enumerate([8000, 8000, 6000, 5000, 5000])]
+    assert len(plan(node_with(2), pod_group("g", 5), *slices, policy=Policy.SPREAD).placed) == 5
 
 
 def test_task_priority_decides_who_is_in_the_minimum():

@@ -5,6 +5,7 @@ from functools import partial
 from typing import TypeVar
 
 import numpy as np
+from msgspec import structs
 
 from aliquot.engine.capacity.arrays import Mask
 from aliquot.engine.capacity.search_limits import STEPS_PER_PLACEMENT
@@ -15,7 +16,8 @@ from aliquot.engine.state.session import Session
 from aliquot.model.cards import MILLION, WHOLE_CARD
 from aliquot.model.jobs import SubGroup
 from aliquot.model.nodes import CPU, MEMORY, PODS
-from aliquot.model.pods import LEADER_RANK, Pod, PodState
+from aliquot.model.pods import LEADER_RANK, Pod, PodState, Shape
+from aliquot.model.policy import CardKey, Policy, Preference
 
 PlacePod = Callable[[Pod, Mask | None], bool]  # puts the pod on one of the allowed nodes, or changes nothing
 _Item = TypeVar("_Item", Pod, SubGroup)
@@ -144,6 +146,8 @@ class GangPlacer:
         pods[:wanted] = sorted(pods[:wanted], key=lambda pod: self._session.pricing.demand([pod]), reverse=True)
         leaders = [pod.uid for pod in pods[:wanted] if pod.rank >= LEADER_RANK]
         placed = self._place_some(pods, wanted, lambda pod: self._place_pod(pod, allowed), self._equivalence_key)
+        if not placed and self.most_placed and _packing_matters(pods):
+            placed = self._place_some(pods, wanted, lambda pod: self._pack_pod(pod, allowed), self._equivalence_key)
         return placed and all(self._session.pods[uid].node for uid in leaders)
 
     def _place_some(
@@ -175,6 +179,17 @@ class GangPlacer:
             order = [item for _, item in pairs]
         return False
 
+    def _pack_pod(self, pod: Pod, allowed: Mask | None) -> bool:
+        """Place the pod so as to leave room for the rest of its gang, whatever the policy or the pod prefers.
+
+        Slices of several cards go on the emptiest ones, since the next such pod needs several cards too.
+        """
+        cards = CardKey.SPREAD if _has_slices_of_several_cards(pod.shape) else CardKey.BINPACK
+        packed = structs.replace(pod.shape, preference=Preference(Policy.BINPACK, (cards,)))
+        if placed := self._place_pod(structs.replace(pod, shape=packed), allowed):
+            self._session.set_pod(structs.replace(self._session.pods[pod.uid], shape=pod.shape))
+        return placed
+
     def _place_pod(self, pod: Pod, allowed: Mask | None) -> bool:
         self._session.steps.count(STEPS_PER_PLACEMENT)
         self._steps_left -= 1
@@ -187,3 +202,13 @@ class GangPlacer:
             self._anchor = self._session.pods[pod.uid].node or "", key
         self.most_placed = max(self.most_placed, sum(self._job.placed.values()) - self._placed_before)
         return True
+
+
+def _has_slices_of_several_cards(shape: Shape) -> bool:
+    return any(request.count > 1 and request.share != WHOLE_CARD for request in shape.gpu_requests)
+
+
+def _packing_matters(pods: list[Pod]) -> bool:
+    """Whether the choice of cards and nodes for some of the pods can decide if the others fit."""
+    shapes = {pod.shape for pod in pods if pod.shape.gpu_requests}
+    return len({shape.gpu_requests for shape in shapes}) > 1 or any(map(_has_slices_of_several_cards, shapes))
