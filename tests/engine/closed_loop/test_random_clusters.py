@@ -46,6 +46,8 @@ RARE_CASES = {
     "a new scheduler keeps no place for a moved pod's replacement that runs already": 62776,
     "a gang does not wait for stuck victims for as long again as it has waited": 61089,
     "nor does a single pod, in its second term": 65011,
+    "a new scheduler keeps no place for a move that an older pod of the same owner took": 200985,
+    "a gang with slices of two cards is packed tightly if it fits no other way": 200119,
 }
 
 

@@ -45,6 +45,7 @@ class Nominator:
         self._evicting_cycles = 0
         self._arrived: dict[str, int] = {}  # by job: `_evicting_cycles` when it came
         self._victims: dict[str, float] = {}  # by owner and by job, when it last had a victim; oldest first
+        self._unchecked_moves: dict[str, float] = {}  # adopted since the last `reconcile`: when each was made, by UID
 
     def nominate(self, job: str, uids: list[str], expires: float, *, anywhere: bool = False) -> Reservation:
         nomination = Reservation(Kind.NOMINATION, job, uids, expires, _anyone, anywhere=anywhere)
@@ -80,7 +81,7 @@ class Nominator:
         nomination.yields_to = lambda job: job.spec.queue == pod.job.queue
         for move in record.moves:
             self.adopt_move(move, pod.namespace, record.expires)
-            self._reservations.of_owner(move.owner, Kind.MOVE)[-1].evicted_at = nomination.evicted_at
+            self._unchecked_moves[moved_uid(move.uid)] = nomination.evicted_at
 
     def adopt_all(self) -> None:
         """Replace every nomination and move with those that the pods' records now have."""
@@ -295,23 +296,23 @@ class Nominator:
         replacements: set[str] = set()
         for move in moves:
             placeholders = self._reservations.pods(move)
-            if placeholders and move.expires > session.time and not self._was_served(move, replacements):
+            if placeholders and move.expires > session.time and not self._was_served(placeholders[0], replacements):
                 pending = sorted(by_owner.get(move.owner, ()), key=lambda pod: (-pod.created, pod.uid))
                 if not any(self._try_hand_over(placeholders[0], pod, move.expires) for pod in pending):
                     continue
             elif placeholders:
                 result.freed = True
             self._reservations.release(move)
+        self._unchecked_moves.clear()
 
-    def _was_served(self, move: Reservation, replacements: set[str]) -> bool:
-        """Whether an earlier scheduler has placed an adopted move's replacement. Each pod counts once, in the set."""
-        if move.evicted_at is None:
+    def _was_served(self, placeholder: Pod, replacements: set[str]) -> bool:
+        """Whether an earlier scheduler gave an adopted move to a pod of its owner. Each pod counts once, in the set."""
+        if (made := self._unchecked_moves.get(placeholder.uid)) is None:
             return False
-        since, move.evicted_at = math.floor(move.evicted_at), None  # a pod's creation is given in whole seconds
-        (placeholder,) = self._reservations.pods(move)
+        since = math.floor(made)  # a pod's times are given in whole seconds
         for pod in self._session.node_of(placeholder).pods.values():
-            is_placed = pod.state in (PodState.RUNNING, PodState.NOMINATED) and pod.uid not in replacements
-            if is_placed and pod.owner == move.owner and pod.created >= since:
+            is_new = pod.state is PodState.NOMINATED or (pod.state is PodState.RUNNING and pod.started >= since)
+            if is_new and pod.owner == placeholder.owner and pod.uid not in replacements:
                 replacements.add(pod.uid)
                 return True
         return False
