@@ -33,7 +33,8 @@ def test_the_readme_and_the_manual_show_what_the_example_prints():
     assert (done.returncode, done.stderr) == (0, "")
     assert f"$ {EXAMPLE}\n{done.stdout}```" in (ROOT / "docs" / "savings.md").read_text(encoding="utf-8")
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    assert f"$ {EXAMPLE}\n{done.stdout.splitlines()[0]}" in readme
+    verdict, _, by_model = done.stdout.split("\n\n")[:3]
+    assert f"$ {EXAMPLE}\n{verdict}\n...\n{by_model}\n```" in readme
 
 
 def test_what_cannot_be_applied_is_a_comment(tmp_path):
