@@ -129,7 +129,7 @@ def test_input_that_holds_nothing_gets_a_warning(text, warning):
     assert warning in planned("-", input=text).warnings
 
 
-@pytest.mark.parametrize("page", ["queues", "gangs"])
+@pytest.mark.parametrize("page", ["queues", "gangs", "models"])
 def test_the_docs_show_what_their_example_prints(page):
     docs = EXAMPLES.parent / "docs"
     printed = run("plan", docs / "examples" / f"{page}.yaml").stdout
