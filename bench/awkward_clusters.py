@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from bench.live.bindings import CARD_MIB, CARDS
 from bench.live.long_searches import gang_reclaim, gpu_nodes, running_pod, waiting_pod
 from bench.live.testbed import Object
-from tests.support import claims, objects, teams
+from tests.support.builders import claims, objects, teams
 
 _PODS_PER_NODE = 10
 _HALF, _QUARTER, _EIGHTH = ({"gpu": 1, "mem": CARD_MIB // parts} for parts in (2, 4, 8))

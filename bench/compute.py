@@ -23,7 +23,7 @@ from aliquot.agent.containers.policy_file import Limit, Policy
 from aliquot.agent.host.libraries import stand_in_folder
 from aliquot.sandbox.driver import StandInCard, StandInDriver
 from aliquot.selftest.container import Container
-from tests.support.pacing import Simulation, varies, waits
+from tests.support.driver.pacing import Simulation, varies, waits
 
 LIMITS = (30, 70)
 KERNEL_SECONDS = ((0.005, 0.005), (0.02, 0.02), (0.001, 0.05), (0.05, 0.001)) * 2  # of each card's pair

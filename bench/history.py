@@ -13,9 +13,9 @@ import numpy as np
 
 from aliquot.model.times import timestamp
 from bench.report import verdict
-from tests.support.history import empty_prometheus, field, label_fields, send_write
-from tests.support.objects import node, pod
-from tests.support.usage import H100, START
+from tests.support.builders.objects import node, pod
+from tests.support.builders.usage import H100, START
+from tests.support.programs.history import empty_prometheus, field, label_fields, send_write
 
 CONTAINERS, DAYS, SCRAPE_SECONDS = 2000, 14, 60
 END = START + DAYS * 86400

@@ -11,8 +11,8 @@ from aliquot.cluster.why.explain import explain
 from aliquot.manifests.api import kinds
 from aliquot.model.policy import EngineOptions, Policy
 from aliquot.scheduler.dashboard.data import collect_data
+from tests.support.builders.objects import granted, node, pod
 from tests.support.caches import cache_of
-from tests.support.objects import granted, node, pod
 from tests.support.planning import NOW, inputs_of
 
 NODES, CARDS = 1000, 8

@@ -20,8 +20,8 @@ from bench.live.long_searches import SHAPES, Shape, ending_order
 from bench.live.testbed import Object
 from bench.live.turns import PROBES_PER_SECOND, SECONDS, figures_of, meets_target
 from bench.report import Figures, print_table
+from tests.support.builders.objects import with_meta
 from tests.support.closed_loop.scheduler import Scheduler
-from tests.support.objects import with_meta
 from tests.support.planning import NOW
 
 _WRITES_PER_SECOND = 200

@@ -16,8 +16,8 @@ from aliquot.kube import watch
 from aliquot.kube.api import PROTOBUF, Api
 from aliquot.kube.protobuf import message_classes
 from bench.live.testbed import Testbed
+from tests.support.builders.objects import GRANTS
 from tests.support.cluster import PODS
-from tests.support.objects import GRANTS
 
 CARDS = 8
 CARD_MIB = 81000

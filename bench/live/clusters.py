@@ -5,7 +5,7 @@ from itertools import cycle, islice
 
 from bench.live.bindings import CARD_MIB, CARDS
 from bench.live.testbed import SCHEDULER_NAME, Cluster, Object
-from tests.support import objects
+from tests.support.builders import objects
 
 _SLICES_MIB = (4096, 8192, 16384, 20480, 40448)
 

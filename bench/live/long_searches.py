@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from bench.live.bindings import CARD_MIB, CARDS
 from bench.live.testbed import SCHEDULER_NAME, Object
-from tests.support import objects, teams
+from tests.support.builders import objects, teams
 
 PROTECTED = teams.priority_class("protected", 100)  # from this priority on, a pod is not preemptible
 _NODES_PER_RACK, _ZONES = 16, 3

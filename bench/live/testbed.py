@@ -20,7 +20,7 @@ from aliquot.sandbox.control_plane import ControlPlane
 from aliquot.sandbox.programs import install_programs
 from aliquot.scheduler.binding.binder import CONCURRENT_BINDS
 from tests.support.cluster import Scheduler, path_of
-from tests.support.peer import kube_scheduler
+from tests.support.programs.peer import kube_scheduler
 
 T = TypeVar("T")
 Object = dict[str, Any]

@@ -9,10 +9,10 @@ from aliquot.admission.review import Rules, read_request
 from aliquot.manifests.api import kinds
 from aliquot.manifests.api.decode import convert
 from aliquot.manifests.readers.listers import Listers
-from tests.support.objects import owned_by, pod, with_meta, workload
-from tests.support.release import namespace
-from tests.support.teams import asking, namespaced, queue
-from tests.support.vendors import on_amd
+from tests.support.builders.objects import owned_by, pod, with_meta, workload
+from tests.support.builders.teams import asking, namespaced, queue
+from tests.support.builders.vendors import on_amd
+from tests.support.programs.release import namespace
 
 PLAIN = {"schedulerName": "default-scheduler"}
 VISION, SPEECH = {"aliquot.io/queue": "vision"}, {"aliquot.io/queue": "speech"}

@@ -8,9 +8,9 @@ import pytest
 
 from aliquot.admission.review import Rules, answer
 from aliquot.manifests.api.values import Malformed
-from tests.support.ceilings import elastic
-from tests.support.objects import CEILING, GRANTS, HAMI_ALLOCATED, MARKED, container, owned_by, pod, workload
-from tests.support.remote import remote
+from tests.support.builders.ceilings import elastic
+from tests.support.builders.objects import CEILING, GRANTS, HAMI_ALLOCATED, MARKED, container, owned_by, pod, workload
+from tests.support.builders.remote import remote
 
 RULES = Rules(frozenset({"default-scheduler", "aliquot", "kai-scheduler"}), "aliquot:1")
 PLAIN = {"schedulerName": "default-scheduler"}

@@ -8,7 +8,7 @@ from aliquot.agent.pods import read_node_pod
 from aliquot.manifests.dialects.mig import instance_of
 from aliquot.model.cards import CardUse, Share
 from tests.support.agent import CARDS, write_checkpoint
-from tests.support.objects import container, pod
+from tests.support.builders.objects import container, pod
 
 
 def test_an_instance_that_nvidias_plugin_gave_is_counted_where_it_is(tmp_path):

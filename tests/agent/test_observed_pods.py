@@ -12,7 +12,7 @@ from aliquot.agent.pods import read_node_pod
 from aliquot.manifests.dialects.mig import instance_of
 from aliquot.model.cards import MigPlacement
 from tests.support.agent import CARDS
-from tests.support.objects import HAMI_ALLOCATED, pod, with_meta
+from tests.support.builders.objects import HAMI_ALLOCATED, pod, with_meta
 
 WITH_MIG = CARDS | {"MIG-a": instance_of(CARDS["GPU-2"], "MIG-a", "1g.4gb", 4000, MigPlacement(7, 0))}
 NAMES = plugin_names(WITH_MIG, {"GPU-0": 1, "GPU-1": 0, "GPU-2": 2})

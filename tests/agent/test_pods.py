@@ -4,7 +4,7 @@ import pytest
 
 from aliquot.agent.pods import read_node_pod
 from aliquot.manifests.dialects.native import CDI_DISABLED_PATH
-from tests.support.objects import pod
+from tests.support.builders.objects import pod
 
 
 @pytest.mark.parametrize(("reason", "lacks_cdi"), [("StartError", True), ("Error", False), ("OOMKilled", False)])

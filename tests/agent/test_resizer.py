@@ -20,8 +20,8 @@ from aliquot.agent.pods import read_node_pod
 from aliquot.model.cards import Card
 from aliquot.selftest.cuda import OUT
 from aliquot.selftest.worker import Worker
-from tests.support.gpus import UUIDS, is_refused
-from tests.support.objects import GRANTS, pod, with_meta
+from tests.support.builders.objects import GRANTS, pod, with_meta
+from tests.support.driver.gpus import UUIDS, is_refused
 
 MIB, CARD = 1 << 20, UUIDS[0]
 SIZE = 1000

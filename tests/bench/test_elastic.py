@@ -5,7 +5,7 @@ import json
 from aliquot.model.cards import Grant
 from aliquot.model.policy import Policy
 from bench.elastic import ELASTIC, PEAK, SIZINGS, Outcome, SharedCard, read_use, run
-from tests.support.objects import node, pod
+from tests.support.builders.objects import node, pod
 
 
 def replay(grants, *samples):

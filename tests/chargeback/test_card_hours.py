@@ -11,8 +11,8 @@ from aliquot.chargeback.report import Row, make_report
 from aliquot.history.prices import Prices
 from aliquot.history.records import Period
 from aliquot.manifests.files.documents import Document
+from tests.support.builders.usage import H100, HOUR, MIB, START, agent, counter, dcgm, hours, reply, saved, series
 from tests.support.planning import run
-from tests.support.usage import H100, HOUR, MIB, START, agent, counter, dcgm, hours, reply, saved, series
 
 PRICES = Prices("USD", {"H100": 4})
 PERIOD = ["--since", "2026-06-01", "--until", "2026-06-01T01:00:00Z"]

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 import ryaml
 
+from tests.support.builders.objects import MARKED, granted, node, pod, with_meta
 from tests.support.in_process import planned, run
-from tests.support.objects import MARKED, granted, node, pod, with_meta
 from tests.support.planning import run as as_process
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

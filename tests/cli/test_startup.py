@@ -6,7 +6,7 @@ import sys
 
 import ryaml
 
-from tests.support.objects import node, pod
+from tests.support.builders.objects import node, pod
 
 FOR_SERVERS = {"aiohttp", "asyncio", "cryptography", "grpc", "prometheus_client", "pynvml", "ssl"}
 FOR_RARE_WORK = {"cel_expr_python", "chardet", "google.protobuf", "matplotlib", "rattler", "re2"}

@@ -23,8 +23,8 @@ from aliquot.manifests.readers.placeholders import NAMESPACE, placeholder_namesp
 from aliquot.manifests.vendors.registry import VENDORS
 from aliquot.manifests.workloads.registry import ADAPTER_OF, SUSPENDABLE
 from aliquot.model.policy import ACCELERATORS
-from tests.support.objects import container, owned_by, pod
-from tests.support.release import CHART, EVERYTHING, helm
+from tests.support.builders.objects import container, owned_by, pod
+from tests.support.programs.release import CHART, EVERYTHING, helm
 
 
 @pytest.fixture

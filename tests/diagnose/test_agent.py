@@ -7,8 +7,19 @@ import pytest
 from aliquot.agent.containers.usage_file import Denials
 from aliquot.agent.status.denied_memory import REPEAT_SECONDS, _causes
 from aliquot.model.cards import CardUse, Share
-from tests.support import incidents as i
-from tests.support.incidents import CARD, END, KILLED, OTHER_CARD, RUNNING, START, at, diagnose, ended, evidence
+from tests.support.builders import incidents as i
+from tests.support.builders.incidents import (
+    CARD,
+    END,
+    KILLED,
+    OTHER_CARD,
+    RUNNING,
+    START,
+    at,
+    diagnose,
+    ended,
+    evidence,
+)
 
 YES, NO, OPEN = "supported", "refuted", "unconfirmed"
 BY_SHIM, BY_DRIVER, BY_TIMEOUT = _causes(CardUse("main", Share(4000)), Denials())

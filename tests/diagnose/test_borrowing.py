@@ -2,8 +2,19 @@
 
 import pytest
 
-from tests.support import incidents as i
-from tests.support.incidents import CARD, CUDA_OOM, END, GIB, KILLED, OOM_KILLED, diagnose, event, evidence, log
+from tests.support.builders import incidents as i
+from tests.support.builders.incidents import (
+    CARD,
+    CUDA_OOM,
+    END,
+    GIB,
+    KILLED,
+    OOM_KILLED,
+    diagnose,
+    event,
+    evidence,
+    log,
+)
 
 YES, NO, OPEN = "supported", "refuted", "unconfirmed"
 STOPPED = (

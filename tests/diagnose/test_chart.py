@@ -3,10 +3,10 @@
 import pytest
 from playwright.sync_api import sync_playwright
 
-from tests.support import debian
-from tests.support import incidents as i
-from tests.support.conda import installed
+from tests.support.builders import incidents as i
 from tests.support.in_process import run
+from tests.support.programs import debian
+from tests.support.programs.conda import installed
 
 REFUSED = i.log(i.shim(), i.CUDA_OOM)
 CARD, BOTH = i.card(20000), i.card(20000) + i.share(7, 8)

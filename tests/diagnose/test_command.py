@@ -15,8 +15,8 @@ from markdown_it import MarkdownIt
 
 from aliquot.cli.main import app
 from aliquot.model.errors import InputError
-from tests.support import incidents as i
-from tests.support.oom_scenarios import SCENARIOS
+from tests.support.builders import incidents as i
+from tests.support.builders.oom_scenarios import SCENARIOS
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "docs" / "examples" / "evidence"

@@ -15,12 +15,12 @@ import pytest
 from aliquot.sandbox.control_plane import ControlPlane, answers
 from aliquot.sandbox.keys import write_loopback_certificate
 from aliquot.sandbox.programs import install_programs
-from tests.support import incidents as i
+from tests.support.builders import incidents as i
+from tests.support.builders.oom_scenarios import AKS, DRIVER_REFUSED, PROBE
 from tests.support.cluster import Cluster, eventually, path_of
-from tests.support.conda import installed
-from tests.support.history import empty_prometheus, fetch, managed, remote_write, serving
-from tests.support.oom_scenarios import AKS, DRIVER_REFUSED, PROBE
 from tests.support.planning import run
+from tests.support.programs.conda import installed
+from tests.support.programs.history import empty_prometheus, fetch, managed, remote_write, serving
 
 TOKEN, SECRET = "t0ken-of-prometheus", "s3cret-of-the-pod"
 ODD_NAME = 'a"b\\c} or up{'

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aliquot.diagnose.logs.signatures import figures, recognise
-from tests.support import incidents as i
-from tests.support.damage import damaged
+from tests.support.builders import incidents as i
+from tests.support.properties.damage import damaged
 
 FAILURES = (
     i.CUDA_OOM,

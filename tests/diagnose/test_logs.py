@@ -5,9 +5,9 @@ import tracemalloc
 import pytest
 
 from aliquot.diagnose.logs.signatures import figures, recognise
-from tests.support import incidents as i
-from tests.support.incidents import CUDA_OOM, END, GIB, MIB, diagnose, evidence, log, pod
-from tests.support.oom_scenarios import NOT_A_FAILURE
+from tests.support.builders import incidents as i
+from tests.support.builders.incidents import CUDA_OOM, END, GIB, MIB, diagnose, evidence, log, pod
+from tests.support.builders.oom_scenarios import NOT_A_FAILURE
 
 OLD = "CUDA out of memory. Tried to allocate 2.00 GiB (GPU 0; 16.00 GiB total capacity; 13.00 GiB already allocated; "
 CUDA_MALLOC = (

@@ -3,8 +3,8 @@
 import pytest
 
 from aliquot.model.errors import InputError
-from tests.support import incidents as i
-from tests.support.incidents import (
+from tests.support.builders import incidents as i
+from tests.support.builders.incidents import (
     CARD,
     CUDA_OOM,
     END,
@@ -20,7 +20,7 @@ from tests.support.incidents import (
     log,
     pod,
 )
-from tests.support.oom_scenarios import AKS, BUS_ERROR, DRIVER_REFUSED, LOW_MEMORY, PROBE
+from tests.support.builders.oom_scenarios import AKS, BUS_ERROR, DRIVER_REFUSED, LOW_MEMORY, PROBE
 
 YES, NO, OPEN = "supported", "refuted", "unconfirmed"
 FULL, ROOMY = card(i.filling()), card(4000)

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support import incidents as i
-from tests.support.incidents import END, GIB, SIZE, diagnose
-from tests.support.oom_scenarios import LOW_MEMORY, PROBE, SCENARIOS
+from tests.support.builders import incidents as i
+from tests.support.builders.incidents import END, GIB, SIZE, diagnose
+from tests.support.builders.oom_scenarios import LOW_MEMORY, PROBE, SCENARIOS
 
 
 @pytest.mark.parametrize("name", SCENARIOS)

@@ -6,8 +6,8 @@ import pytest
 
 from aliquot.diagnose.logs.signatures import Kind
 from aliquot.manifests.dialects import native
-from tests.support import incidents as i
-from tests.support.incidents import CUDA_OOM, END, GIB, SIZE, card, diagnose, evidence, log, pod
+from tests.support.builders import incidents as i
+from tests.support.builders.incidents import CUDA_OOM, END, GIB, SIZE, card, diagnose, evidence, log, pod
 
 NO_SHORTAGE = "no memory shortage was shown"
 FULL, ROOMY = card(i.filling()), card(4000)

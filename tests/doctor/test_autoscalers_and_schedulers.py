@@ -14,9 +14,9 @@ from aliquot.doctor.survey import Survey
 from aliquot.kube.api import ApiError
 from aliquot.manifests.dialects.native import EXEMPT_NAMESPACES
 from tests.doctor.test_checks import own, running
-from tests.support.claims import device_class, gpu_class
-from tests.support.objects import labelled_node, node, pod, with_meta
-from tests.support.teams import priority_class
+from tests.support.builders.claims import device_class, gpu_class
+from tests.support.builders.objects import labelled_node, node, pod, with_meta
+from tests.support.builders.teams import priority_class
 
 AGENT = {"aliquot.io/agent": "true"}
 TYPED = {"node.kubernetes.io/instance-type": "gpu-8"}

@@ -12,7 +12,7 @@ from aliquot.doctor.agents import agents as check_agents
 from aliquot.doctor.observers import observers
 from aliquot.doctor.survey import Survey
 from aliquot.manifests.dialects.native import CDI_DISABLED_PATH
-from tests.support.objects import (
+from tests.support.builders.objects import (
     HAMI_REGISTER,
     agent_says,
     bare_node,
@@ -23,9 +23,9 @@ from tests.support.objects import (
     pod,
     with_meta,
 )
+from tests.support.builders.remote import divided, mig_node
+from tests.support.builders.vendors import amd_node
 from tests.support.planning import run
-from tests.support.remote import divided, mig_node
-from tests.support.vendors import amd_node
 
 SOCKETS = {"volumes": [{"hostPath": {"path": "/var/lib/kubelet/device-plugins/"}}]}
 UNRESOLVED = {"containerStatuses": [{"state": {"waiting": {"message": "unresolvable CDI devices aliquot.io/share=t"}}}]}

@@ -8,10 +8,10 @@ import pytest
 from aliquot.doctor.kueue import kueue
 from tests.doctor.test_autoscalers_and_schedulers import AGENT, NODE, Lister, namespace, survey_of, thing
 from tests.doctor.test_checks import own
-from tests.support.kueue import GPU, cluster_queue, flavor
-from tests.support.objects import labelled_node
-from tests.support.real_kueue import KEY, documented_settings, manager_pod
-from tests.support.teams import queue
+from tests.support.builders.kueue import GPU, cluster_queue, flavor
+from tests.support.builders.objects import labelled_node
+from tests.support.builders.teams import queue
+from tests.support.programs.real_kueue import KEY, documented_settings, manager_pod
 
 GPUS = [NODE, cluster_queue("gpus", {"cards": 8}), cluster_queue("cpus", {"plain": 8}, resource="cpu")]
 GOOD = documented_settings()

@@ -13,9 +13,9 @@ from aliquot.manifests.readers.allocations import binding_annotations
 from aliquot.manifests.readers.nodes import read_node, with_agent
 from aliquot.manifests.readers.pods import read_pod
 from aliquot.model.policy import EngineOptions, Policy
-from tests.support import naive, strategies
-from tests.support.objects import with_meta
+from tests.support.builders.objects import with_meta
 from tests.support.planning import plan
+from tests.support.properties import naive, strategies
 
 policies = st.sampled_from(list(Policy))
 

@@ -15,10 +15,10 @@ from aliquot.model.pod_constraints import PodSelector
 from aliquot.model.pods import PodState
 from aliquot.model.policy import EngineOptions
 from aliquot.model.unschedulable import OverLimit
-from tests.support.claims import GPU, claim, claiming, dra_node, gpu_class
-from tests.support.objects import node, owned_by
+from tests.support.builders.claims import GPU, claim, claiming, dra_node, gpu_class
+from tests.support.builders.objects import node, owned_by
+from tests.support.builders.teams import asking, pod_group, queue
 from tests.support.planning import NOW, inputs_of
-from tests.support.teams import asking, pod_group, queue
 
 QUESTIONS = {name for name in dir(EngineView) if not name.startswith("_")}
 

@@ -13,8 +13,8 @@ from aliquot.history.records import CardFacts, Period
 from aliquot.history.usage import read_history
 from aliquot.manifests.files.documents import read_documents
 from aliquot.model.errors import InputError
-from tests.support.objects import pod
-from tests.support.usage import H100, HOUR, MIB, START, agent, dcgm, hours, reply, saved, series
+from tests.support.builders.objects import pod
+from tests.support.builders.usage import H100, HOUR, MIB, START, agent, dcgm, hours, reply, saved, series
 
 CHAT = Workload("ml", "chat", "main")
 

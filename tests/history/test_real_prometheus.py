@@ -18,10 +18,10 @@ from aliquot.history.usage import read_history
 from aliquot.model.errors import AliquotError
 from aliquot.model.times import timestamp
 from aliquot.sandbox.keys import write_loopback_certificate
-from tests.support.history import empty_prometheus, managed, remote_write, serving
-from tests.support.objects import labelled_node, pod
+from tests.support.builders.objects import labelled_node, pod
+from tests.support.builders.usage import HOUR, START, agent, counter, dcgm, reply, saved, series
 from tests.support.planning import run
-from tests.support.usage import HOUR, START, agent, counter, dcgm, reply, saved, series
+from tests.support.programs.history import empty_prometheus, managed, remote_write, serving
 
 END = 26 * HOUR
 PERIOD = Period(START + 420, START + END - 600 + 60)  # its first step is short, and samples lie on the steps' ends

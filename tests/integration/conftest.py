@@ -7,7 +7,7 @@ from aliquot.sandbox.children import Child, free_ports
 from aliquot.sandbox.control_plane import ControlPlane
 from aliquot.sandbox.programs import install, install_programs
 from tests.support.cluster import Cluster, Scheduler
-from tests.support.conda import installed
+from tests.support.programs.conda import installed
 from tests.support.proxy import Proxy
 from tests.support.rig import Rig
 from tests.support.scrape import fetch, get

@@ -15,12 +15,12 @@ import ryaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.compatibility.test_surface import CHART, V1, fields
+from tests.support.builders.objects import pod
+from tests.support.builders.remote import server, using
+from tests.support.builders.teams import kai_queue, namespaced, queue
 from tests.support.cluster import Child, eventually, free_ports
-from tests.support.objects import pod
 from tests.support.planning import command, run
-from tests.support.remote import server, using
 from tests.support.rig import NODE, working
-from tests.support.teams import kai_queue, namespaced, queue
 
 RELEASED = json.loads((V1 / "running.json").read_text())
 PROBES = ("/healthz", "/readyz")

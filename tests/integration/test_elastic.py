@@ -11,9 +11,9 @@ import pytest
 
 from aliquot.agent.host.libraries import shim_environment, shim_library
 from aliquot.manifests.jobs.queues import queue_definition
+from tests.support.builders.objects import pod
 from tests.support.cluster import eventually
 from tests.support.elastic_cases import CASES, ELASTIC, NO_RESTART, QUEUE, can_allocate, event, wait_for
-from tests.support.objects import pod
 from tests.support.planning import run
 from tests.support.rig import USED, working
 

@@ -7,12 +7,12 @@ from collections import Counter
 import pytest
 import yaml
 
-from tests.support.cloud import deployment, running_cloud
+from tests.support.builders.kueue import API, GPU, QUEUE, cluster_queue, cohort, flavor, local_queue, quota, topology
+from tests.support.builders.objects import GRANTS, node, pod, with_meta, workload
 from tests.support.cluster import PODS
-from tests.support.kueue import API, GPU, QUEUE, cluster_queue, cohort, flavor, local_queue, quota, topology
-from tests.support.objects import GRANTS, node, pod, with_meta, workload
 from tests.support.planning import plan, run
-from tests.support.real_kueue import Kueue, documented_settings
+from tests.support.programs.cloud import deployment, running_cloud
+from tests.support.programs.real_kueue import Kueue, documented_settings
 
 PLAIN = {"schedulerName": "default-scheduler", "restartPolicy": "Never", "terminationGracePeriodSeconds": 0}
 IN_MAIN = {QUEUE: "main"}

@@ -13,12 +13,12 @@ from aliquot.kube.api import connect
 from aliquot.kube.credentials import Target
 from aliquot.kube.serving import serving
 from aliquot.manifests.jobs.queues import queue_definition
-from tests.support.claims import claim, claiming, dra_node, gpu_class
+from tests.support.builders.claims import claim, claiming, dra_node, gpu_class
+from tests.support.builders.objects import container, granted, labelled_node, node, pod
+from tests.support.builders.teams import queue
 from tests.support.cluster import PODS
-from tests.support.objects import container, granted, labelled_node, node, pod
 from tests.support.planning import run
 from tests.support.rig import call, working
-from tests.support.teams import queue
 
 SECRET = "hunter2"
 

@@ -13,9 +13,9 @@ from aliquot.agent.host.libraries import shim_environment, shim_library
 from aliquot.sandbox import proc_folder
 from aliquot.selftest.cuda import CudaError
 from aliquot.selftest.worker import Worker
-from tests.support.ceilings import elastic
+from tests.support.builders.ceilings import elastic
+from tests.support.builders.objects import GRANTS, pod
 from tests.support.cluster import PODS, eventually
-from tests.support.objects import GRANTS, pod
 from tests.support.planning import command, run
 from tests.support.rig import LIMIT, MIB, working
 

@@ -9,14 +9,14 @@ import pytest
 
 from aliquot.sandbox.children import Child
 from aliquot.sandbox.nodes import FLEET
-from tests.support.claims import claiming, exactly, template
+from tests.support.builders.claims import claiming, exactly, template
+from tests.support.builders.objects import container, pod, workload
+from tests.support.builders.teams import queue
+from tests.support.builders.vendors import on_amd
 from tests.support.cluster import eventually
-from tests.support.objects import container, pod, workload
 from tests.support.planning import command, run
 from tests.support.rig import MIB, USED
 from tests.support.scrape import Scrape, fetch, get
-from tests.support.teams import queue
-from tests.support.vendors import on_amd
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="looks for leftover processes in /proc")
 

@@ -4,12 +4,12 @@ import json
 import os
 import subprocess
 
-from tests.support.history import empty_prometheus, remote_write
+from tests.support.builders.objects import container, labelled_node, owned_by, pod, with_meta, workload
+from tests.support.builders.savings import flat, used
+from tests.support.builders.teams import namespaced
 from tests.support.in_process import planned, run
-from tests.support.objects import container, labelled_node, owned_by, pod, with_meta, workload
 from tests.support.planning import NOW
-from tests.support.savings import flat, used
-from tests.support.teams import namespaced
+from tests.support.programs.history import empty_prometheus, remote_write
 
 BOTH_SIDES = {"nvidia.com/gpu": "1", "nvidia.com/gpumem": "9000"}
 TEMPLATES = {

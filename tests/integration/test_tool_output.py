@@ -7,9 +7,9 @@ import pytest
 
 from aliquot.manifests.files.documents import documents_in
 from aliquot.sandbox.children import free_ports
-from tests.support.conda import helm_program
+from tests.support.builders.objects import granted, node, pod
 from tests.support.in_process import planned, run
-from tests.support.objects import granted, node, pod
+from tests.support.programs.conda import helm_program
 
 TRICKY = {"version": "1.10", "switch": "on", "mode": "0755", "large": "1e3", "day": "2026-01-01"}
 NOTES = {"script": "a: [\n {{ x }}\n\t*b &c\n---\nkind: z", "time": "12:30", "equals": "=", "colour": "\x1b[0m"}

@@ -7,7 +7,7 @@ from uuid import UUID
 from tests.node.rig.archives import APP, NO_LIBDL
 from tests.node.rig.node import is_ready
 from tests.node.rig.toolkit import UUIDS
-from tests.support import objects
+from tests.support.builders import objects
 from tests.support.cluster import PODS, path_of
 
 WAIT_SECONDS = 120

@@ -4,7 +4,7 @@ from tests.node.checks import doctor_says
 from tests.node.pods import until
 from tests.node.rig.node import RUNTIME_CLASS
 from tests.support.cluster import path_of
-from tests.support.release import HOME
+from tests.support.programs.release import HOME
 
 
 def test_doctor_passes_a_new_installation(node):

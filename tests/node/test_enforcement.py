@@ -6,8 +6,8 @@ from aliquot.manifests.dialects import native
 from tests.node.checks import NOT_ENFORCED, REFUSED, doctor_says, scrape_until
 from tests.node.pods import OPTED_OUT, SHIM, pod, sleeping, until, working
 from tests.node.rig.toolkit import UUIDS
-from tests.support.objects import GRANTS
-from tests.support.release import namespace
+from tests.support.builders.objects import GRANTS
+from tests.support.programs.release import namespace
 
 EVERY_CARD = {"NVIDIA_VISIBLE_DEVICES": "all"}  # as in most CUDA images
 UNDER_NVIDIA = {"runtimeClassName": "nvidia"}

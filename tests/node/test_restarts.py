@@ -7,7 +7,7 @@ from tests.node.pods import pod, sleeping, until, with_gpu_init, working
 from tests.node.restarts import ADMISSION_ERROR, restart_kubelet, wait_for_admission
 from tests.node.rig.machine import PATIENCE
 from tests.node.rig.node import is_ready
-from tests.support.objects import workload
+from tests.support.builders.objects import workload
 from tests.support.rig import MIB, USED
 
 

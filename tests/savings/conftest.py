@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.savings import Savings
+from tests.support.builders.savings import Savings
 
 
 @pytest.fixture

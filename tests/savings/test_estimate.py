@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from tests.support.objects import granted, labelled_node, node
-from tests.support.savings import replica, used, whole
-from tests.support.teams import pod_group, queue
-from tests.support.vendors import amd_node, on_amd
+from tests.support.builders.objects import granted, labelled_node, node
+from tests.support.builders.savings import replica, used, whole
+from tests.support.builders.teams import pod_group, queue
+from tests.support.builders.vendors import amd_node, on_amd
 
 
 def test_the_four_figures_of_a_model(savings):

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.support.builders.objects import CEILING, container, labelled_node, owned_by, pod
+from tests.support.builders.savings import replica, run_savings, used, whole
+from tests.support.builders.teams import namespaced
 from tests.support.in_process import run
-from tests.support.objects import CEILING, container, labelled_node, owned_by, pod
-from tests.support.savings import replica, run_savings, used, whole
-from tests.support.teams import namespaced
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = "aliquot savings examples/savings/*.jsonl --prices examples/savings/prices.txt"

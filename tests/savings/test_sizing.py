@@ -3,11 +3,21 @@
 import pytest
 
 from aliquot.savings.programs import filling_program
-from tests.support.claims import claim, claiming, dra_node, gpu_class
-from tests.support.objects import CEILING, bare_node, container, granted, labelled_node, node, owned_by, pod, with_meta
-from tests.support.remote import plugin_mig_node
-from tests.support.savings import replica, used, whole
-from tests.support.teams import queue
+from tests.support.builders.claims import claim, claiming, dra_node, gpu_class
+from tests.support.builders.objects import (
+    CEILING,
+    bare_node,
+    container,
+    granted,
+    labelled_node,
+    node,
+    owned_by,
+    pod,
+    with_meta,
+)
+from tests.support.builders.remote import plugin_mig_node
+from tests.support.builders.savings import replica, used, whole
+from tests.support.builders.teams import queue
 
 NODE = labelled_node("a", 8)
 

@@ -5,9 +5,9 @@ from aliquot.cluster.plan.load import load
 from aliquot.engine.engine import Engine
 from aliquot.model.policy import EngineOptions
 from aliquot.scheduler.eviction.deletion_cost import deletion_order, rising_costs
-from tests.support.objects import node
+from tests.support.builders.objects import node
+from tests.support.builders.teams import running
 from tests.support.planning import NOW, inputs_of
-from tests.support.teams import running
 
 
 def test_replicas_that_free_a_node_go_first_and_then_those_that_free_a_card():

@@ -9,8 +9,17 @@ from aliquot.manifests.readers import known_kinds
 from aliquot.model.policy import EngineOptions
 from aliquot.scheduler.cache.assume_cache import AssumeCache
 from aliquot.scheduler.disruption.turns import STALL_SECONDS, Turns
-from tests.support.karpenter import node_claim, node_pool
-from tests.support.objects import DO_NOT_DISRUPT, MARKED, SAFE_TO_EVICT, granted, node, owned_by, pod, with_meta
+from tests.support.builders.karpenter import node_claim, node_pool
+from tests.support.builders.objects import (
+    DO_NOT_DISRUPT,
+    MARKED,
+    SAFE_TO_EVICT,
+    granted,
+    node,
+    owned_by,
+    pod,
+    with_meta,
+)
 from tests.support.planning import NOW
 
 

@@ -10,7 +10,7 @@ from aliquot.model.policy import EngineOptions
 from aliquot.scheduler.cache.assume_cache import AssumeCache
 from aliquot.scheduler.disruption.marks import PodMarker
 from aliquot.scheduler.status import pods
-from tests.support.objects import granted, node, with_meta
+from tests.support.builders.objects import granted, node, with_meta
 
 
 def test_other_work_goes_on_while_a_new_leader_looks_at_every_pod(monkeypatch):

@@ -9,7 +9,7 @@ from aliquot.engine.engine import Engine
 from aliquot.manifests.api import kinds
 from aliquot.model.policy import EngineOptions
 from aliquot.scheduler.cache.assume_cache import AssumeCache
-from tests.support.objects import node, pod, with_meta
+from tests.support.builders.objects import node, pod, with_meta
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from aliquot.manifests.readers.allocations import binding_annotations
 from aliquot.model.policy import EngineOptions
 from aliquot.scheduler.cache.assume_cache import AssumeCache
 from aliquot.scheduler.resize.steps import next_step
-from tests.support.objects import (
+from tests.support.builders.objects import (
     GRANTS,
     HAMI_ALLOCATED,
     container,
@@ -25,7 +25,7 @@ from tests.support.objects import (
     pod,
     with_meta,
 )
-from tests.support.teams import asking, namespaced, queue, running
+from tests.support.builders.teams import asking, namespaced, queue, running
 
 REQUEST, STATUS, REPORT = "aliquot.io/resize", "aliquot.io/resize-status", "aliquot.io/resize-report"
 CARD = "GPU-n-0"

@@ -7,9 +7,9 @@ import time
 from aliquot.manifests.dialects import native
 from aliquot.model.pods import Grant, Nomination
 from aliquot.scheduler.dashboard.data import collect_data
+from tests.support.builders.objects import granted, node, with_meta
+from tests.support.builders.teams import asking, queue, running
 from tests.support.caches import cache_of, deliver
-from tests.support.objects import granted, node, with_meta
-from tests.support.teams import asking, queue, running
 
 
 def reported(built, message):

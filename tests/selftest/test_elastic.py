@@ -6,7 +6,7 @@ from aliquot.agent.containers.policy_file import LoanFlag, write_loan
 from aliquot.agent.memory import lender, lending
 from aliquot.selftest import elastic
 from aliquot.selftest.steps import run_steps
-from tests.support.gpus import MIB, UUIDS
+from tests.support.driver.gpus import MIB, UUIDS
 
 
 @pytest.fixture

@@ -21,8 +21,8 @@ from aliquot.selftest.frameworks import Framework, check_framework
 from aliquot.selftest.rig import Rig
 from aliquot.selftest.steps import Step, allowance, run_steps
 from shim.build import SOURCES, build_library
-from tests.support.gpus import MIB, UUIDS
-from tests.support.virtual_clock import run_on_virtual_clock
+from tests.support.driver.gpus import MIB, UUIDS
+from tests.support.driver.virtual_clock import run_on_virtual_clock
 
 FRAMEWORKS = Path(__file__).parent / "frameworks"
 INTERPRETERS = {sys.executable: frozenset({"torch"})}

@@ -6,8 +6,8 @@ import pytest
 from aliquot.agent.host.libraries import stand_in_folder
 from aliquot.sandbox.programs import install
 from shim.build import SOURCES, build_library, compile_c
-from tests.support.conda import installed
-from tests.support.stand_in import container, driver, new_container, nvml, state_folder, worker  # noqa: F401
+from tests.support.driver.stand_in import container, driver, new_container, nvml, state_folder, worker  # noqa: F401
+from tests.support.programs.conda import installed
 
 
 @pytest.fixture(scope="session")

@@ -18,8 +18,8 @@ from aliquot.selftest.cuda import OUT
 from aliquot.selftest.routes import ROUTES, STEP
 from aliquot.selftest.worker import Ended, Worker
 from tests.support.cluster import eventually
-from tests.support.gpus import is_refused
-from tests.support.lending import CARD, CARD_MIB, MIB, UUIDS, Node
+from tests.support.driver.gpus import is_refused
+from tests.support.driver.lending import CARD, CARD_MIB, MIB, UUIDS, Node
 
 CONTEXT_MIB = 2
 RELEASE_THRESHOLD = 4

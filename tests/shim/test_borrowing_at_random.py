@@ -10,7 +10,7 @@ from aliquot.selftest import routes
 from aliquot.selftest.cuda import OUT, OUT_OF_MEMORY, CudaError
 from aliquot.selftest.routes import ROUTES, STEP
 from aliquot.selftest.worker import Ended
-from tests.support.lending import CARD, CARD_MIB, MIB, Node
+from tests.support.driver.lending import CARD, CARD_MIB, MIB, Node
 
 SEEDS = int(os.environ.get("ALIQUOT_BORROWING_SEEDS", "2"))
 TURNS = 100

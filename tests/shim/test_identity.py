@@ -7,7 +7,7 @@ from aliquot.sandbox.driver import CONTEXT_BYTES
 from aliquot.selftest import routes
 from aliquot.selftest.cuda import OUT
 from shim.build import build_library
-from tests.support.gpus import LIMIT, MIB, ROOM, UUIDS, error_of, is_refused
+from tests.support.driver.gpus import LIMIT, MIB, ROOM, UUIDS, error_of, is_refused
 
 LIMITS = {0: 100 * MIB, 1: 200 * MIB}
 NOT_PERMITTED = 800

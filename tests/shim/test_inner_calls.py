@@ -9,7 +9,7 @@ from aliquot.selftest import routes
 from aliquot.selftest.cuda import OUT
 from aliquot.selftest.routes import STEP
 from shim.build import SOURCES, compile_c
-from tests.support.gpus import LIMIT, ROOM, UUIDS, hooks, is_refused, run
+from tests.support.driver.gpus import LIMIT, ROOM, UUIDS, hooks, is_refused, run
 
 PARAMETERS = ", ".join(f"long {name}" for name in "abcdefghijk")  # as many as any function has
 ARGUMENTS = ", ".join("abcdefghijk")

@@ -11,8 +11,8 @@ from elftools.elf.elffile import ELFFile
 from aliquot.agent.host.libraries import shim_library, stand_in_folder
 from aliquot.sandbox.programs import install
 from shim.build import SOURCES, compile_c
-from tests.support.conda import installed
-from tests.support.gpus import UUIDS, run
+from tests.support.driver.gpus import UUIDS, run
+from tests.support.programs.conda import installed
 
 SHOW = {
     "bash": ["bash", "-c", "echo ${CUDA_VISIBLE_DEVICES-unset}"],

@@ -11,7 +11,7 @@ from aliquot.sandbox.driver import CONTEXT_BYTES
 from aliquot.selftest import routes
 from aliquot.selftest.cuda import OUT, OUT_OF_MEMORY, CudaError, Out
 from aliquot.selftest.routes import STEP, placement
-from tests.support.gpus import LIMIT, MIB, NODE_BYTES, ROOM, UUIDS, error_of, is_refused, run
+from tests.support.driver.gpus import LIMIT, MIB, NODE_BYTES, ROOM, UUIDS, error_of, is_refused, run
 
 BYTE, FLOAT = 0x01, 0x20
 LAYERED, SPARSE, DEFERRED = 0x01, 0x40, 0x80

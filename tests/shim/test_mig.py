@@ -8,7 +8,7 @@ from aliquot.model.cards import MigPlacement
 from aliquot.sandbox.driver import CONTEXT_BYTES, StandInDriver, StandInInstance, instance_uuid
 from aliquot.selftest import routes
 from aliquot.selftest.container import Container
-from tests.support.gpus import CARDS, LIMIT, ROOM, UUIDS, is_refused
+from tests.support.driver.gpus import CARDS, LIMIT, ROOM, UUIDS, is_refused
 
 PARENT = UUIDS[0]
 MEDIA, LEFT, RIGHT = (instance_uuid(PARENT, index) for index in range(3))

@@ -15,7 +15,7 @@ from aliquot.model.errors import AliquotError
 from aliquot.sandbox.driver import CONTEXT_BYTES, StandInDriver
 from aliquot.selftest import routes
 from aliquot.selftest.cuda import OUT
-from tests.support.gpus import CARDS, LIMIT, MIB, ROOM, UUIDS, error_of, is_refused, run
+from tests.support.driver.gpus import CARDS, LIMIT, MIB, ROOM, UUIDS, error_of, is_refused, run
 
 
 @pytest.fixture(params=["tmp_path", "overlay"])

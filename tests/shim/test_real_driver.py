@@ -8,8 +8,8 @@ import pytest
 
 from aliquot.agent.host.libraries import stand_in_folder
 from aliquot.sandbox.programs import install
-from tests.support.conda import installed
-from tests.support.gpus import compare_lookups, exports, hooks, run
+from tests.support.driver.gpus import compare_lookups, exports, hooks, run
+from tests.support.programs.conda import installed
 
 SUSPECT = re.compile("Alloc|Create|Launch|Instantiate|Import|Upload|AddNode|Retain|Map|OpenMem")
 EXEMPT = {

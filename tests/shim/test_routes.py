@@ -8,7 +8,7 @@ import pytest
 from aliquot.agent.host.libraries import stand_in_folder
 from aliquot.selftest.cuda import Out
 from shim.build import SOURCES, build_library, compile_c
-from tests.support.gpus import LIMIT, ROOM, UUIDS, compare_lookups, error_of, exports, hooks, run
+from tests.support.driver.gpus import LIMIT, ROOM, UUIDS, compare_lookups, error_of, exports, hooks, run
 
 CUDA, NVML = "libcuda.so.1", "libnvidia-ml.so.1"
 

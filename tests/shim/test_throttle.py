@@ -13,9 +13,9 @@ from aliquot.agent.compute.throttle import Throttle, ThrottleSpec
 from aliquot.agent.containers.policy_file import Limit, Policy, write_pace, write_policy
 from aliquot.selftest.container import Container
 from aliquot.selftest.cuda import OUT
-from tests.support.gpus import LIMIT, UUIDS
-from tests.support.pacing import BURST_SECONDS
-from tests.support.virtual_clock import run_on_virtual_clock
+from tests.support.driver.gpus import LIMIT, UUIDS
+from tests.support.driver.pacing import BURST_SECONDS
+from tests.support.driver.virtual_clock import run_on_virtual_clock
 
 SLOW = 4_000_000_000  # a pace that no test could wait out many times
 

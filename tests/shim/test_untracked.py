@@ -14,7 +14,7 @@ from aliquot.sandbox.driver import CONTEXT_BYTES
 from aliquot.selftest import routes
 from aliquot.selftest.cuda import OUT
 from aliquot.selftest.routes import STEP
-from tests.support.gpus import LIMIT, MIB, NODE_BYTES, ROOM, UUIDS, is_refused, run
+from tests.support.driver.gpus import LIMIT, MIB, NODE_BYTES, ROOM, UUIDS, is_refused, run
 
 STACK, HEAP = 0, 2
 THREADS = CONTEXT_BYTES // 2048

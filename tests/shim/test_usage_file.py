@@ -14,7 +14,7 @@ from aliquot.agent.containers.usage_file import CardUsage, create_usage, read_la
 from aliquot.model.errors import AliquotError
 from aliquot.selftest import routes
 from aliquot.selftest.cuda import CudaError
-from tests.support.gpus import LIMIT, ROOM, UUIDS
+from tests.support.driver.gpus import LIMIT, ROOM, UUIDS
 
 
 def overwrite(path, offset, content):

@@ -6,7 +6,7 @@ import zipfile
 from elftools.elf.elffile import ELFFile
 
 from shim.build import SOURCES
-from tests.support.gpus import run
+from tests.support.driver.gpus import run
 
 
 def test_the_wheel_has_a_shim_for_each_processor_that_an_old_glibc_can_load(tmp_path, monkeypatch):

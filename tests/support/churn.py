@@ -5,9 +5,9 @@ import itertools
 import random
 
 from aliquot.kube.api import ApiError
+from tests.support.builders.teams import asking, pod_group
 from tests.support.checker import GANG_SIZE
 from tests.support.cluster import PODS, path_of
-from tests.support.teams import asking, pod_group
 
 QUEUES = ("red", "blue")
 URGENT = "urgent"

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 from aliquot.sandbox.children import Child, free_ports
-from tests.support import objects
-from tests.support.objects import GRANTS
+from tests.support.builders import objects
+from tests.support.builders.objects import GRANTS
 from tests.support.planning import command
 from tests.support.scrape import Scrape, get
 

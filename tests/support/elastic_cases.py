@@ -6,9 +6,9 @@ on one card of 16000 MiB. QUEUE exists there. Its `pod` builds one whose process
 
 import json
 
-from tests.support.objects import CEILING, GRANTS
+from tests.support.builders.objects import CEILING, GRANTS
+from tests.support.builders.teams import queue
 from tests.support.rig import LIMIT, MIB, USED
-from tests.support.teams import queue
 
 BORROWED = "aliquot_container_gpu_memory_borrowed_bytes"
 WAITS = "aliquot_container_gpu_memory_waits_total"

@@ -19,8 +19,8 @@ from aliquot.sandbox.children import Child
 from aliquot.sandbox.host import Host
 from aliquot.sandbox.kubelet import Kubelet
 from aliquot.sandbox.nodes import Machine, node_object
+from tests.support.builders.objects import A100, GRANTS, container
 from tests.support.cluster import PODS, eventually
-from tests.support.objects import A100, GRANTS, container
 from tests.support.scrape import Scrape, get
 
 MIB = 1 << 20

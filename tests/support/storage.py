@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.support.rules import volume
+from tests.support.builders.rules import volume
 
 VOLUMES = "/api/v1/persistentvolumes"
 VOLUME_CLAIMS = "/api/v1/namespaces/default/persistentvolumeclaims"

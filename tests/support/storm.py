@@ -16,12 +16,12 @@ from aliquot.sandbox.children import Child
 from aliquot.sandbox.control_plane import ControlPlane
 from aliquot.sandbox.kubelet import Kubelet
 from tests.support import checker
+from tests.support.builders.objects import node, pod
+from tests.support.builders.teams import priority_class, queue
 from tests.support.churn import QUEUES, URGENT, Churn
 from tests.support.cluster import PODS, Cluster, Scheduler, eventually
-from tests.support.objects import node, pod
 from tests.support.proxy import Fault, Proxy
 from tests.support.rig import call
-from tests.support.teams import priority_class, queue
 
 CARDS_PER_NODE = 4
 # Each request has this chance of each. The longest delay outlasts the scheduler's wait for a Binding's answer.

@@ -7,7 +7,7 @@ from aliquot.manifests.api import kinds
 from aliquot.manifests.readers import known_kinds
 from aliquot.model.policy import EngineOptions
 from aliquot.scheduler.cache.assume_cache import AssumeCache
-from tests.support.objects import with_meta
+from tests.support.builders.objects import with_meta
 
 
 class Watched:

@@ -14,8 +14,8 @@ from aliquot.agent.cards.inventory import Inventory
 from aliquot.agent.cards.nvml import Device, Load, Memory, Samples, Xid
 from aliquot.manifests.dialects import native
 from aliquot.sandbox.driver import CONTEXT_BYTES
-from tests.support.gpus import UUIDS
-from tests.support.objects import node, pod
+from tests.support.builders.objects import node, pod
+from tests.support.driver.gpus import UUIDS
 from tests.support.planning import plan
 
 CARD = UUIDS[0]

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from aliquot.agent.compute.launch_costs import LaunchCosts, Stretch
-from tests.support.pacing import Simulation, varies, waits
+from tests.support.driver.pacing import Simulation, varies, waits
 
 STEADY = waits((4, 0.005))
 SHORT, LONG = waits((200, 1e-4)), waits((1, 0.05))

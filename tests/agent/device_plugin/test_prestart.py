@@ -15,7 +15,7 @@ from aliquot.agent.pods import read_node_pod
 from aliquot.agent.status.status_writer import StatusWriter
 from aliquot.model.cards import CardUse, Share
 from tests.support.agent import write_checkpoint
-from tests.support.objects import container, pod
+from tests.support.builders.objects import container, pod
 
 
 def test_ids_that_no_pod_of_the_node_holds_start_nothing(tmp_path, monkeypatch):

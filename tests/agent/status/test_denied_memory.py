@@ -7,8 +7,8 @@ from aliquot.agent.containers.store import AdmittedGrant, Store
 from aliquot.agent.pods import read_node_pod
 from aliquot.agent.status.denied_memory import REPEAT_SECONDS, DeniedMemory
 from aliquot.model.cards import CardUse, Share
-from tests.support.gpus import UUIDS
-from tests.support.objects import pod, with_meta
+from tests.support.builders.objects import pod, with_meta
+from tests.support.driver.gpus import UUIDS
 
 POD = read_node_pod(json.dumps(with_meta(pod("chat"), uid="uid")).encode())
 GRANT = AdmittedGrant(

@@ -16,7 +16,7 @@ from aliquot.agent.usage.meter import Meter
 from aliquot.manifests.dialects.idle_mark import read_idle_since
 from aliquot.model.cards import APP, CardUse, ContainerPhase, Share
 from aliquot.model.times import timestamp
-from tests.support.objects import container, pod, with_meta
+from tests.support.builders.objects import container, pod, with_meta
 
 MARK, EPOCH = "aliquot.io/idle-since", 1_800_000_000
 INIT = ContainerPhase(0, True)

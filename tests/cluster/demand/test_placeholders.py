@@ -24,11 +24,11 @@ from aliquot.manifests.readers.placeholders import CARDS_IN_USE, placeholder_pod
 from aliquot.model.nodes import INSTANCE_TYPE
 from aliquot.model.pods import PodState
 from aliquot.model.policy import EngineOptions
-from tests.support.objects import bare_node, labelled_node, node, owned_by, pod, with_meta
+from tests.support.builders.objects import bare_node, labelled_node, node, owned_by, pod, with_meta
+from tests.support.builders.remote import server
+from tests.support.builders.teams import TOPOLOGY, asking, filling, many, namespaced, pod_group, queue, running
+from tests.support.builders.vendors import AMD, amd_node, on_amd
 from tests.support.planning import NOW, inputs_of, plan
-from tests.support.remote import server
-from tests.support.teams import TOPOLOGY, asking, filling, many, namespaced, pod_group, queue, running
-from tests.support.vendors import AMD, amd_node, on_amd
 
 GPU = "nvidia.com/gpu"
 CLOCK = NOW.timestamp()

@@ -1,8 +1,8 @@
 import pytest
 
-from tests.support.objects import node
+from tests.support.builders.objects import node
+from tests.support.builders.teams import asking, queue, running
 from tests.support.planning import plan
-from tests.support.teams import asking, queue, running
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,9 @@ import pytest
 
 from aliquot.cluster.messages.unschedulable import _MESSAGES
 from aliquot.model.unschedulable import Reason, Unschedulable
-from tests.support.objects import container, node, pod
+from tests.support.builders.objects import container, node, pod
+from tests.support.builders.teams import pod_group, queue
 from tests.support.planning import plan
-from tests.support.teams import pod_group, queue
 
 
 def with_subclasses(record):

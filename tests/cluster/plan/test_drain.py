@@ -1,9 +1,9 @@
 import json
 
+from tests.support.builders.objects import node, owned_by, pod, workload
+from tests.support.builders.teams import asking, running
 from tests.support.in_process import run
-from tests.support.objects import node, owned_by, pod, workload
 from tests.support.planning import Result
-from tests.support.teams import asking, running
 
 NOW = "--now=2026-06-01T12:00:00Z"
 

@@ -2,12 +2,12 @@ import json
 
 from aliquot.cluster.plan.repack import make_repack
 from aliquot.model.policy import EngineOptions, Policy
-from tests.support.ceilings import ceilings, granted_ceiling
+from tests.support.builders.ceilings import ceilings, granted_ceiling
+from tests.support.builders.objects import granted, labelled_node, node, owned_by, pod
+from tests.support.builders.remote import divided, mig_node, server, using
+from tests.support.builders.teams import queue, running
 from tests.support.in_process import run
-from tests.support.objects import granted, labelled_node, node, owned_by, pod
 from tests.support.planning import NOW, Result, inputs_of
-from tests.support.remote import divided, mig_node, server, using
-from tests.support.teams import queue, running
 
 
 def repack(*objects, evictions=True, **options):

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.support.objects import owned_by, pod, with_meta, workload
+from tests.support.builders.objects import owned_by, pod, with_meta, workload
+from tests.support.builders.teams import asking, budget, filling, many, namespaced, node_with, queue
+from tests.support.builders.workloads import dumped, template
 from tests.support.planning import plan, plan_of_snapshot
-from tests.support.teams import asking, budget, filling, many, namespaced, node_with, queue
-from tests.support.workloads import dumped, template
 
 SUSPENDED = "is suspended and resumed, so it waits and does not fail"
 UNTRACKED = "its Job counts no failure"

@@ -9,9 +9,9 @@ from aliquot.cluster.why.explain import explain
 from aliquot.manifests.api import kinds
 from aliquot.manifests.dialects import native
 from aliquot.model.policy import EngineOptions
-from tests.support.objects import granted, labelled_node, node, pod, with_meta
+from tests.support.builders.objects import granted, labelled_node, node, pod, with_meta
+from tests.support.builders.teams import asking, queue
 from tests.support.planning import NOW, inputs_of, plan
-from tests.support.teams import asking, queue
 
 # As the kubelet words them.
 PRE_START = "device plugin PreStartContainer rpc failed with err: rpc error: code = Unknown desc = "

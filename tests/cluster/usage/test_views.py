@@ -9,11 +9,11 @@ from aliquot.cluster.usage.scrape import AgentSamples, parse_page
 from aliquot.cluster.usage.views import view_nodes
 from aliquot.engine.engine import Engine
 from aliquot.model.policy import EngineOptions
-from tests.support.claims import allocated, claim, claiming, dra_node, gpu_class
-from tests.support.objects import GRANTS, agent_says, bare_node, granted, node, pod
+from tests.support.builders.claims import allocated, claim, claiming, dra_node, gpu_class
+from tests.support.builders.objects import GRANTS, agent_says, bare_node, granted, node, pod
+from tests.support.builders.remote import divided, mig_node, server, using
+from tests.support.builders.vendors import amd_node, on_amd
 from tests.support.planning import NOW, inputs_of
-from tests.support.remote import divided, mig_node, server, using
-from tests.support.vendors import amd_node, on_amd
 
 
 def nodes(*objects, page=""):

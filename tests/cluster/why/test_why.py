@@ -8,10 +8,9 @@ from hypothesis import strategies as st
 from aliquot.cluster.why.explain import explain
 from aliquot.manifests.api import kinds
 from aliquot.model.policy import EngineOptions
-from tests.support.ceilings import elastic
-from tests.support.claims import allocated, claim, dra_node, exactly, gpu_class, holding, wanting
-from tests.support.in_process import run
-from tests.support.objects import (
+from tests.support.builders.ceilings import elastic
+from tests.support.builders.claims import allocated, claim, dra_node, exactly, gpu_class, holding, wanting
+from tests.support.builders.objects import (
     agent_says,
     bare_node,
     container,
@@ -22,9 +21,20 @@ from tests.support.objects import (
     pod,
     workload,
 )
+from tests.support.builders.remote import client, divided, mig_node, server, using
+from tests.support.builders.teams import (
+    asking,
+    idle,
+    kai_queue,
+    many,
+    namespaced,
+    pod_group,
+    priority_class,
+    queue,
+    running,
+)
+from tests.support.in_process import run
 from tests.support.planning import NOW, inputs_of, plan
-from tests.support.remote import client, divided, mig_node, server, using
-from tests.support.teams import asking, idle, kai_queue, many, namespaced, pod_group, priority_class, queue, running
 
 TAINT = [{"key": "team", "value": "ml", "effect": "NoSchedule"}]
 ZONE = {"nodeSelector": {"zone": "x"}}

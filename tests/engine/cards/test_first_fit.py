@@ -6,7 +6,7 @@ import pytest
 
 from aliquot.engine.cards import first_fit
 from aliquot.model.policy import Policy
-from tests.support.objects import container, granted, node, pod
+from tests.support.builders.objects import container, granted, node, pod
 from tests.support.planning import plan
 
 

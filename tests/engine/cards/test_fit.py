@@ -4,7 +4,7 @@ from itertools import permutations
 
 import pytest
 
-from tests.support.objects import container, granted, hami_node, node, pod
+from tests.support.builders.objects import container, granted, hami_node, node, pod
 from tests.support.planning import plan
 
 MUTEX = {"hami.io/gpu-scheduler-policy": "mutex"}

@@ -5,10 +5,10 @@ import json
 import pytest
 
 from aliquot.manifests.dialects import native
-from tests.support.objects import GRANTS, container, hami_node, node, pod
+from tests.support.builders.objects import GRANTS, container, hami_node, node, pod
+from tests.support.builders.remote import divided, mig_node, plugin_mig_node
+from tests.support.builders.teams import STARTED, asking, many, queue
 from tests.support.planning import plan
-from tests.support.remote import divided, mig_node, plugin_mig_node
-from tests.support.teams import STARTED, asking, many, queue
 
 MIXED = mig_node("m", divided("m", 0, "3g.40gb", "2g.20gb", "1g.10gb", "1g.10gb"))
 ONLY_MIG = {"nvidia.com/vgpu-mode": "mig"}

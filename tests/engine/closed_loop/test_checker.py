@@ -9,14 +9,14 @@ from msgspec import structs
 
 from aliquot.model.decisions import Decisions, Eviction, EvictionPlan, EvictionReason
 from aliquot.model.pods import PodState
-from tests.support import claims
+from tests.support.builders import claims
+from tests.support.builders.objects import owned_by
+from tests.support.builders.teams import asking, kai_queue, node_with, pod_group, queue
 from tests.support.closed_loop import story
 from tests.support.closed_loop.checker import Checker, Fault, Violation
 from tests.support.closed_loop.history import Bound, Created, Ended, Evicted, Gone, NodeDied, Reserved, Rested
 from tests.support.closed_loop.scenario import NEVER, NodeDeath, Restarts, Returns, Scenario, Workload
 from tests.support.closed_loop.scheduler import Scheduler
-from tests.support.objects import owned_by
-from tests.support.teams import asking, kai_queue, node_with, pod_group, queue
 
 DAY = 86400
 

@@ -6,14 +6,14 @@ from functools import partial
 
 import pytest
 
+from tests.support.builders.objects import node
+from tests.support.builders.teams import asking, filling, queue
 from tests.support.closed_loop import story
 from tests.support.closed_loop.checker import Fault
 from tests.support.closed_loop.cluster import Cluster
 from tests.support.closed_loop.generate import endless_scenario, idle_scenario, model_scenario, random_scenario
 from tests.support.closed_loop.scenario import GRACE_SECONDS, NEVER, Restarts, Scenario
 from tests.support.closed_loop.scheduler import Scheduler
-from tests.support.objects import node
-from tests.support.teams import asking, filling, queue
 
 
 def figures_of(seeds, make=random_scenario, **changes):

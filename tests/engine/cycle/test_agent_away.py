@@ -11,9 +11,9 @@ from aliquot.manifests.api import kinds
 from aliquot.manifests.readers.nodes import read_node
 from aliquot.model.policy import EngineOptions
 from aliquot.scheduler.cache import absent_agents
-from tests.support.objects import agent_says, labelled_node, node, pod
+from tests.support.builders.objects import agent_says, labelled_node, node, pod
+from tests.support.builders.teams import asking, filling, many, pod_group, queue, running
 from tests.support.planning import NOW, inputs_of, plan
-from tests.support.teams import asking, filling, many, pod_group, queue, running
 
 WAYS = {
     "leaving": {"accepting": False},

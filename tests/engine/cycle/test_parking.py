@@ -7,10 +7,10 @@ from aliquot.engine.engine import Engine
 from aliquot.model.pods import PodState
 from aliquot.model.policy import EngineOptions
 from aliquot.model.times import seconds
+from tests.support.builders.objects import owned_by
+from tests.support.builders.teams import asking, filling, many, node_with, pod_group, queue, running
 from tests.support.faults import fail_for
-from tests.support.objects import owned_by
 from tests.support.planning import NOW, inputs_of, plan
-from tests.support.teams import asking, filling, many, node_with, pod_group, queue, running
 
 READ = "aliquot.cluster.sync.state:read_pod"
 RESOLVE = "aliquot.cluster.sync.state:with_job"

@@ -6,8 +6,8 @@ import pytest
 
 from aliquot.engine.cycle.queue import SchedulingQueue
 from aliquot.engine.cycle.queue_order import QueueOrder
+from tests.support.builders.teams import filling, many, node_with, queue
 from tests.support.planning import plan
-from tests.support.teams import filling, many, node_with, queue
 
 
 def cluster(rng, leaves):

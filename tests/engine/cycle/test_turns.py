@@ -10,10 +10,10 @@ from aliquot.engine.eviction.scenario import Scenario
 from aliquot.engine.state.session import Session
 from aliquot.model.pods import Pod, PodState, Shape
 from aliquot.model.policy import Policy
+from tests.support.builders.objects import node, pod, with_meta
+from tests.support.builders.teams import asking, budget, filling, many, pod_group, queue, running
 from tests.support.closed_loop.scheduler import Scheduler
-from tests.support.objects import node, pod, with_meta
 from tests.support.planning import NOW
-from tests.support.teams import asking, budget, filling, many, pod_group, queue, running
 
 STEPS = 8
 

@@ -7,9 +7,9 @@ import pytest
 from msgspec import structs
 
 from aliquot.model.pods import PodState
+from tests.support.builders.objects import pod, with_meta
 from tests.support.closed_loop.generate import random_scenario
 from tests.support.closed_loop.scheduler import Scheduler
-from tests.support.objects import pod, with_meta
 from tests.support.planning import NOW
 
 SEEDS = 60

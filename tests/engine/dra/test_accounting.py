@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.claims import (
+from tests.support.builders.claims import (
     GPU,
     NIC,
     allocated,
@@ -23,9 +23,9 @@ from tests.support.claims import (
     started,
     wanting,
 )
-from tests.support.objects import MARKED, bare_node, container, granted, labelled_node, node, pod, with_meta
+from tests.support.builders.objects import MARKED, bare_node, container, granted, labelled_node, node, pod, with_meta
+from tests.support.builders.teams import asking, many, queue
 from tests.support.planning import plan
-from tests.support.teams import asking, many, queue
 
 CLASSES = [gpu_class(), gpu_class("mig"), device_class(NIC)]
 LARGE = f"device.capacity['{GPU}'].memory.compareTo(quantity('40Gi')) >= 0"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.claims import (
+from tests.support.builders.claims import (
     GPU,
     NIC,
     allocated,
@@ -26,7 +26,7 @@ from tests.support.claims import (
     template,
     wanting,
 )
-from tests.support.objects import MARKED, bare_node, pod, with_meta, workload
+from tests.support.builders.objects import MARKED, bare_node, pod, with_meta, workload
 from tests.support.planning import plan
 
 CLASSES = [gpu_class(), gpu_class("mig"), device_class(NIC)]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.claims import (
+from tests.support.builders.claims import (
     GPU,
     NIC,
     allocated,
@@ -16,9 +16,9 @@ from tests.support.claims import (
     resource_slice,
     started,
 )
-from tests.support.objects import bare_node, container, node, pod
+from tests.support.builders.objects import bare_node, container, node, pod
+from tests.support.builders.teams import queue
 from tests.support.planning import plan
-from tests.support.teams import queue
 
 NAME = "example.com/nic"
 IMPLICIT = f"deviceclass.resource.kubernetes.io/{GPU}"

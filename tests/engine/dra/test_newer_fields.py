@@ -8,7 +8,7 @@ import pytest
 
 from aliquot.manifests.files.documents import Document
 from aliquot.manifests.offline.snapshot import write_snapshot
-from tests.support.claims import (
+from tests.support.builders.claims import (
     GPU,
     allocated,
     claim,
@@ -23,9 +23,9 @@ from tests.support.claims import (
     started,
     wanting,
 )
-from tests.support.objects import bare_node
+from tests.support.builders.objects import bare_node
+from tests.support.builders.teams import queue
 from tests.support.planning import NOW, plan
-from tests.support.teams import queue
 
 MINE = f"device.attributes['{GPU}']"
 SAME = [{"matchAttribute": f"{GPU}/numa"}]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.claims import (
+from tests.support.builders.claims import (
     GPU,
     allocated,
     claim,
@@ -15,9 +15,9 @@ from tests.support.claims import (
     resource_slice,
     started,
 )
-from tests.support.objects import bare_node, pod
+from tests.support.builders.objects import bare_node, pod
+from tests.support.builders.teams import queue
 from tests.support.planning import plan
-from tests.support.teams import queue
 
 
 def taking(name, capacity=None, fields=None, **resources):

@@ -17,7 +17,7 @@ from aliquot.manifests.readers import known_kinds
 from aliquot.manifests.readers.nodes import read_node
 from aliquot.manifests.readers.pods import read_pod
 from aliquot.model.policy import EngineOptions
-from tests.support.claims import (
+from tests.support.builders.claims import (
     NIC,
     allocated,
     claim,
@@ -34,9 +34,9 @@ from tests.support.claims import (
     started,
     wanting,
 )
-from tests.support.objects import GRANTS, bare_node, node, owned_by, with_meta
+from tests.support.builders.objects import GRANTS, bare_node, node, owned_by, with_meta
+from tests.support.builders.teams import asking, pod_group, queue
 from tests.support.planning import plan
-from tests.support.teams import asking, pod_group, queue
 
 quick = settings(max_examples=settings().max_examples // 2)
 UNITS, RATE = 5, 4

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.claims import claim, claiming, device_class, dra_node, exactly, gpu_class, wanting
-from tests.support.objects import GRANTS, MARKED, bare_node, container, granted, node, owned_by, pod
+from tests.support.builders.claims import claim, claiming, device_class, dra_node, exactly, gpu_class, wanting
+from tests.support.builders.objects import GRANTS, MARKED, bare_node, container, granted, node, owned_by, pod
+from tests.support.builders.remote import ENDPOINT, RECORD, client, remote, server, using
+from tests.support.builders.teams import asking, pod_group, queue
 from tests.support.planning import plan
-from tests.support.remote import ENDPOINT, RECORD, client, remote, server, using
-from tests.support.teams import asking, pod_group, queue
 
 CLIENT = bare_node("client")
 SMALL, LARGE = server("small", 16000), server("large", 48000, 48000, port="15000", address="192.0.2.2")

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from tests.support.objects import node, owned_by, with_meta, workload
+from tests.support.builders.objects import node, owned_by, with_meta, workload
+from tests.support.builders.teams import STARTED, asking, budget, filling, kai_queue, many, pod_group, queue, running
 from tests.support.planning import NOW, plan
-from tests.support.teams import STARTED, asking, budget, filling, kai_queue, many, pod_group, queue, running
 
 EIGHT = node("n", *[16000] * 8)
 ONE, TWO = node("n", 16000), node("n", 16000, 16000)

@@ -12,14 +12,14 @@ from aliquot.manifests.dialects.native import GRANTS
 from aliquot.manifests.dialects.resize_annotations import rewrite_grants
 from aliquot.model.policy import EngineOptions
 from aliquot.model.resize import Size
-from tests.support import teams
+from tests.support.builders import teams
+from tests.support.builders.objects import node, owned_by, pod, with_meta, workload
+from tests.support.builders.teams import asking, budget, pod_group, queue
 from tests.support.closed_loop import history, story
 from tests.support.closed_loop.generate import random_scenario
 from tests.support.closed_loop.scenario import Restarts, Returns, Scenario, Workload
 from tests.support.closed_loop.scheduler import Scheduler
-from tests.support.objects import node, owned_by, pod, with_meta, workload
 from tests.support.planning import NOW, inputs_of
-from tests.support.teams import asking, budget, pod_group, queue
 
 running = partial(teams.running, slot=1)  # as the webhook leaves it
 compacting = partial(Scheduler, compact_after=300.0)

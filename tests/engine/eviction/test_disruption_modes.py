@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from tests.support.groups import ALL, group, joined
+from tests.support.builders.groups import ALL, group, joined
+from tests.support.builders.teams import asking, many, node_with, queue, running
 from tests.support.planning import plan
-from tests.support.teams import asking, many, node_with, queue, running
 
 
 def evictions_until_settled(seed):

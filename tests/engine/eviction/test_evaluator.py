@@ -2,9 +2,9 @@ from aliquot.cluster.plan.load import load
 from aliquot.engine.engine import Engine
 from aliquot.engine.eviction import victims
 from aliquot.model.policy import EngineOptions
-from tests.support.objects import node
+from tests.support.builders.objects import node
+from tests.support.builders.teams import filling, many, node_with, pod_group, queue, running
 from tests.support.planning import NOW, inputs_of, plan
-from tests.support.teams import filling, many, node_with, pod_group, queue, running
 
 
 def test_a_hopeless_gang_is_refused_without_a_victim_search():

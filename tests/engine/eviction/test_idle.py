@@ -4,11 +4,11 @@ from functools import partial
 
 import pytest
 
-from tests.support import teams
-from tests.support.claims import dra_node, exactly, gpu_class, holding, wanting
-from tests.support.objects import DO_NOT_DISRUPT, MARKED, node, owned_by, pod, with_meta, workload
+from tests.support.builders import teams
+from tests.support.builders.claims import dra_node, exactly, gpu_class, holding, wanting
+from tests.support.builders.objects import DO_NOT_DISRUPT, MARKED, node, owned_by, pod, with_meta, workload
+from tests.support.builders.teams import asking, budget, idle, kai_queue, many, node_with, pod_group, queue
 from tests.support.planning import plan, plan_of_snapshot
-from tests.support.teams import asking, budget, idle, kai_queue, many, node_with, pod_group, queue
 
 ONE, TWO, THREE = map(node_with, (1, 2, 3))
 POLICY, ALWAYS = {"after": "45m"}, {"after": "45m", "action": "Always"}

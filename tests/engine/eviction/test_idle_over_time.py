@@ -2,10 +2,10 @@
 
 import pytest
 
+from tests.support.builders.objects import agent_says, labelled_node, owned_by, with_meta
+from tests.support.builders.teams import asking, idle, node_with, queue, running
 from tests.support.closed_loop.scheduler import Scheduler
-from tests.support.objects import agent_says, labelled_node, owned_by, with_meta
 from tests.support.planning import NOW
-from tests.support.teams import asking, idle, node_with, queue, running
 
 
 def at(minutes):

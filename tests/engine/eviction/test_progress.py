@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support.objects import node, pod
+from tests.support.builders.objects import node, pod
+from tests.support.builders.teams import asking, filling, kai_queue, many, node_with, queue, running
 from tests.support.planning import plan
-from tests.support.teams import asking, filling, kai_queue, many, node_with, queue, running
 
 EARLIER = "2026-06-01T09:00:00Z"
 

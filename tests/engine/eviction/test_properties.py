@@ -7,10 +7,10 @@ from fractions import Fraction
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support import naive
-from tests.support.objects import GRANTS, node, owned_by, with_meta
+from tests.support.builders.objects import GRANTS, node, owned_by, with_meta
+from tests.support.builders.teams import STARTED, asking, pod_group, queue
 from tests.support.planning import plan
-from tests.support.teams import STARTED, asking, pod_group, queue
+from tests.support.properties import naive
 
 SIZE = 16000
 quick = settings(max_examples=settings().max_examples // 2)  # each example is several plans

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support.objects import MARKED, container, node, owned_by, pod, with_meta, workload
+from tests.support.builders.objects import MARKED, container, node, owned_by, pod, with_meta, workload
+from tests.support.builders.teams import asking, budget, filling, kai_queue, many, node_with, pod_group, queue, running
 from tests.support.planning import NOW, plan
-from tests.support.teams import asking, budget, filling, kai_queue, many, node_with, pod_group, queue, running
 
 ONE, TWO = node_with(1), node_with(2)
 DB = {"app": "db"}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.claims import (
+from tests.support.builders.claims import (
     NIC,
     allocated,
     claim,
@@ -19,9 +19,9 @@ from tests.support.claims import (
     template,
     wanting,
 )
-from tests.support.objects import bare_node, node, owned_by
+from tests.support.builders.objects import bare_node, node, owned_by
+from tests.support.builders.teams import asking, filling, pod_group, queue, running
 from tests.support.planning import plan
-from tests.support.teams import asking, filling, pod_group, queue, running
 
 TEAMS = [gpu_class(), queue("a", 1), queue("b", 1)]
 BOTH_WAYS = [*TEAMS, node("d", 16000, 16000), dra_node("d", 2)[1]]

@@ -3,9 +3,8 @@
 import pytest
 
 from aliquot.manifests.api import kinds
-from tests.support.objects import bare_node, container, node, pod
-from tests.support.planning import plan, plan_of_snapshot
-from tests.support.rules import (
+from tests.support.builders.objects import bare_node, container, node, pod
+from tests.support.builders.rules import (
     DRIVER,
     attach_limit,
     bound,
@@ -15,6 +14,7 @@ from tests.support.rules import (
     storage_class,
     volume_claim,
 )
+from tests.support.planning import plan, plan_of_snapshot
 from tests.support.watched import Watched
 
 RESTART_ALL = "RestartAllContainersOnContainerExits"

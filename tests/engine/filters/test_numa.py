@@ -8,10 +8,10 @@ from aliquot.manifests.api import kinds
 from tests.cluster.demand.test_placeholders import wanted
 from tests.cluster.plan.test_repack import repack
 from tests.cluster.why.test_why import changes, holders, why
-from tests.support.objects import bare_node, container, labelled_node, node, pod, with_meta
+from tests.support.builders.objects import bare_node, container, labelled_node, node, pod, with_meta
+from tests.support.builders.rules import numa_zones
+from tests.support.builders.teams import asking, many, pod_group, queue
 from tests.support.planning import plan, plan_of_snapshot
-from tests.support.rules import numa_zones
-from tests.support.teams import asking, many, pod_group, queue
 from tests.support.watched import Watched
 
 NODE = labelled_node("a", 4)

@@ -6,11 +6,11 @@ from collections import Counter
 import pytest
 
 from aliquot.engine.filters import affinity_index
-from tests.support.claims import label_in
-from tests.support.objects import bare_node, container, granted, node, owned_by, pod, with_meta
+from tests.support.builders.claims import label_in
+from tests.support.builders.objects import bare_node, container, granted, node, owned_by, pod, with_meta
+from tests.support.builders.rules import HOST, PREFERRED, ZONE, apart, listening, near, spread, term
+from tests.support.builders.teams import asking, many, pod_group, queue, running
 from tests.support.planning import plan
-from tests.support.rules import HOST, PREFERRED, ZONE, apart, listening, near, spread, term
-from tests.support.teams import asking, many, pod_group, queue, running
 
 FLEET = [node(name, 16000, 16000, labels={ZONE: zone}) for name, zone in zip("abc", "xxy", strict=True)]
 DB, WEB = {"app": "db"}, {"app": "web"}

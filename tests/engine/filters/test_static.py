@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.objects import bare_node, container, granted, node, pod, with_meta
+from tests.support.builders.objects import bare_node, container, granted, node, pod, with_meta
 from tests.support.planning import plan
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"

@@ -2,9 +2,8 @@
 
 import pytest
 
-from tests.support.objects import node, pod, with_meta, workload
-from tests.support.planning import plan
-from tests.support.rules import (
+from tests.support.builders.objects import node, pod, with_meta, workload
+from tests.support.builders.rules import (
     ZONE,
     attach_limit,
     attachment,
@@ -17,7 +16,8 @@ from tests.support.rules import (
     volume,
     volume_claim,
 )
-from tests.support.teams import asking, pod_group, running
+from tests.support.builders.teams import asking, pod_group, running
+from tests.support.planning import plan
 
 FLEET = [node(name, 16000, labels={ZONE: zone}) for name, zone in zip("abc", "xxy", strict=True)]
 P = pod("p", spec=mounting("data"))

@@ -1,9 +1,8 @@
 import pytest
 
 from aliquot.model.policy import Policy
-from tests.support.objects import node
-from tests.support.planning import plan
-from tests.support.teams import (
+from tests.support.builders.objects import node
+from tests.support.builders.teams import (
     TOPOLOGY,
     asking,
     in_sub_groups,
@@ -13,6 +12,7 @@ from tests.support.teams import (
     queue,
     running,
 )
+from tests.support.planning import plan
 
 
 def test_a_gang_is_all_or_nothing_and_one_that_can_never_fit_blocks_no_one():

@@ -1,8 +1,8 @@
 import pytest
 
-from tests.support.objects import pod
+from tests.support.builders.objects import pod
+from tests.support.builders.teams import asking, filling, namespaced, node_with, queue, running
 from tests.support.planning import plan
-from tests.support.teams import asking, filling, namespaced, node_with, queue, running
 
 GPU = "nvidia.com/gpu"
 

@@ -13,11 +13,10 @@ from aliquot.engine.state.awaited import REPLACEMENT_SECONDS
 from aliquot.model.cards import MILLION
 from aliquot.model.pods import PodState
 from aliquot.model.policy import EngineOptions
-from tests.support.claims import claim, claiming, dra_node, exactly, gpu_class
-from tests.support.objects import node, owned_by, with_meta
-from tests.support.planning import NOW, inputs_of, plan
-from tests.support.rules import apart, near, term
-from tests.support.teams import (
+from tests.support.builders.claims import claim, claiming, dra_node, exactly, gpu_class
+from tests.support.builders.objects import node, owned_by, with_meta
+from tests.support.builders.rules import apart, near, term
+from tests.support.builders.teams import (
     TOPOLOGY,
     asking,
     filling,
@@ -29,6 +28,7 @@ from tests.support.teams import (
     queue,
     running,
 )
+from tests.support.planning import NOW, inputs_of, plan
 
 T0 = NOW.timestamp()
 ELSEWHERE = {"nodeSelector": {"pool": "other"}}

@@ -8,8 +8,8 @@ from aliquot.engine.quota.quotas import Quotas
 from aliquot.model.cards import MILLION
 from aliquot.model.pods import PodState
 from aliquot.model.queues import Queue
+from tests.support.builders.teams import kai_queue, many, node_with, queue, running
 from tests.support.planning import plan
-from tests.support.teams import kai_queue, many, node_with, queue, running
 
 
 def shares(result):

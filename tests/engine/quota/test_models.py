@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from tests.support import claims
-from tests.support.objects import GRANTS, node
+from tests.support.builders import claims
+from tests.support.builders.objects import GRANTS, node
+from tests.support.builders.remote import divided, mig_node
+from tests.support.builders.teams import asking, filling, many, pod_group, queue, running
+from tests.support.builders.vendors import amd_node, on_amd
 from tests.support.planning import plan, run
-from tests.support.remote import divided, mig_node
-from tests.support.teams import asking, filling, many, pod_group, queue, running
-from tests.support.vendors import amd_node, on_amd
 
 H100, T4 = "NVIDIA H100 80GB HBM3", "Tesla T4"
 ON_H100 = {"annotations": {"nvidia.com/use-gputype": "H100"}}

@@ -1,8 +1,8 @@
 import pytest
 
-from tests.support.objects import node, owned_by, pod, workload
+from tests.support.builders.objects import node, owned_by, pod, workload
+from tests.support.builders.teams import asking, filling, kai_queue, many, namespaced, priority_class, queue, running
 from tests.support.planning import plan
-from tests.support.teams import asking, filling, kai_queue, many, namespaced, priority_class, queue, running
 
 
 def fleet(cards):

@@ -8,9 +8,9 @@ from aliquot.cluster.plan.load import load
 from aliquot.engine.engine import Engine
 from aliquot.model.pods import PodState
 from aliquot.model.policy import EngineOptions
-from tests.support.objects import node, with_meta
+from tests.support.builders.objects import node, with_meta
+from tests.support.builders.teams import asking, filling, node_with, pod_group, running
 from tests.support.planning import NOW, inputs_of
-from tests.support.teams import asking, filling, node_with, pod_group, running
 
 
 class Live:

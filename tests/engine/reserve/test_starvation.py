@@ -5,12 +5,12 @@ from itertools import pairwise
 
 import pytest
 
+from tests.support.builders.objects import node, owned_by, with_meta
+from tests.support.builders.teams import asking, filling, many, node_with, pod_group, queue, running
 from tests.support.closed_loop import history
 from tests.support.closed_loop.cluster import Cluster
 from tests.support.closed_loop.scenario import Returns, Scenario, Workload
-from tests.support.objects import node, owned_by, with_meta
 from tests.support.planning import NOW, plan
-from tests.support.teams import asking, filling, many, node_with, pod_group, queue, running
 
 HOUR = 3600
 

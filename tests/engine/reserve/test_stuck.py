@@ -5,11 +5,11 @@ from datetime import timedelta
 
 import pytest
 
+from tests.support.builders.objects import node, owned_by, with_meta
+from tests.support.builders.teams import asking, filling, many, node_with, pod_group, queue, running
 from tests.support.closed_loop import history, story
 from tests.support.closed_loop.scenario import NEVER, Scenario
-from tests.support.objects import node, owned_by, with_meta
 from tests.support.planning import NOW, plan
-from tests.support.teams import asking, filling, many, node_with, pod_group, queue, running
 
 HOUR = 3600
 

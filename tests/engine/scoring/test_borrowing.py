@@ -9,10 +9,10 @@ from aliquot.cluster.plan.load import load
 from aliquot.engine.engine import Engine
 from aliquot.model.policy import EngineOptions, Policy
 from aliquot.model.queues import Queue
-from tests.support.ceilings import ceilings, elastic, granted_ceiling
-from tests.support.objects import container, granted, node, pod
+from tests.support.builders.ceilings import ceilings, elastic, granted_ceiling
+from tests.support.builders.objects import container, granted, node, pod
+from tests.support.builders.teams import asking, kai_queue, namespaced, queue, running
 from tests.support.planning import NOW, inputs_of, plan
-from tests.support.teams import asking, kai_queue, namespaced, queue, running
 
 
 def lender(name, card, mib):

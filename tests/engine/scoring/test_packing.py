@@ -8,7 +8,7 @@ from aliquot.model.pods import Pod, Shape
 from aliquot.model.policy import EngineOptions, Policy
 from aliquot.model.selectors import CardFilter, ModelFilter
 from aliquot.simulate.replay import engine_on
-from tests.support.objects import bare_node, granted, node, pod
+from tests.support.builders.objects import bare_node, granted, node, pod
 from tests.support.planning import plan
 
 NODE_POLICY, CARD_POLICY = "hami.io/node-scheduler-policy", "hami.io/gpu-scheduler-policy"

@@ -6,8 +6,8 @@ import pytest
 import ryaml
 
 from aliquot.sandbox.toolkit import DRIVER_VERSION, UVM_MAJOR
+from tests.support.builders.objects import pod
 from tests.support.cluster import eventually
-from tests.support.objects import pod
 from tests.support.rig import NODE, working
 
 NEEDS_NOTHING, NEEDS_A_RESET, NEEDS_A_REBOOT = range(3)

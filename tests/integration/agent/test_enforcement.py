@@ -1,8 +1,8 @@
 """Each container is held to its grant or does not start, and the agent reports every limit that is not in force."""
 
 from aliquot.manifests.dialects.native import CDI_DISABLED_PATH
+from tests.support.builders.objects import container, pod
 from tests.support.cluster import eventually
-from tests.support.objects import container, pod
 from tests.support.rig import MIB, NODE, REFUSALS, USED, working
 
 NOT_ENFORCED = "aliquot_gpu_limit_not_enforced"

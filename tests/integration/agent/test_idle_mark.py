@@ -10,8 +10,8 @@ from aliquot.kube.api import connect
 from aliquot.kube.credentials import Target
 from aliquot.model.nodes import Node
 from aliquot.sandbox.children import Child
+from tests.support.builders.objects import pod
 from tests.support.cluster import eventually
-from tests.support.objects import pod
 from tests.support.rig import BUSY, NODE, call, working
 
 MARK, FLAG = "aliquot.io/idle-since", "--idle-seconds=2"

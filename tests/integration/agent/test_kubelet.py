@@ -12,8 +12,8 @@ from aliquot.agent.kubelet.checkpoint import FILE_NAME
 from aliquot.sandbox.device_manager import Given
 from aliquot.sandbox.pod_spec import read_pod_spec
 from aliquot.sandbox.runtime import NotCreated
+from tests.support.builders.objects import GRANTS, HAMI_ALLOCATED, container, pod
 from tests.support.cluster import PODS, eventually
-from tests.support.objects import GRANTS, HAMI_ALLOCATED, container, pod
 from tests.support.rig import LIMIT, MIB, NODE, call
 
 

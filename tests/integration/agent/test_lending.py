@@ -2,8 +2,8 @@
 
 import json
 
+from tests.support.builders.objects import GRANTS, pod
 from tests.support.cluster import eventually
-from tests.support.objects import GRANTS, pod
 from tests.support.rig import MIB, working
 
 SERIES = "aliquot_container_gpu_"

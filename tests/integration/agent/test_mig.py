@@ -6,8 +6,8 @@ import time
 from aliquot.model.cards import MigPlacement
 from aliquot.sandbox.driver import StandInInstance, instance_uuid
 from aliquot.sandbox.toolkit import cdi_spec
+from tests.support.builders.objects import A100, HAMI_ALLOCATED, container, pod
 from tests.support.cluster import PODS, eventually
-from tests.support.objects import A100, HAMI_ALLOCATED, container, pod
 from tests.support.rig import LIMIT, MIB, NODE, REFUSALS, USED, working
 
 INSTANCES = (("3g.40gb", 40000), ("2g.20gb", 20000), ("1g.10gb", 10000), ("1g.10gb+me", 10000))

@@ -7,8 +7,8 @@ import signal
 import pytest
 
 from aliquot.agent.containers.policy_file import read_pace
+from tests.support.builders.objects import A100, container, pod
 from tests.support.cluster import eventually
-from tests.support.objects import A100, container, pod
 from tests.support.planning import run
 from tests.support.rig import BUSY, LIMIT, MIB, NODE, REFUSALS, USED, working
 

@@ -7,10 +7,10 @@ import pytest
 from aliquot.agent.kubelet import plugin_api, pod_resources
 from aliquot.manifests.dialects import native
 from aliquot.manifests.readers.observed import read_observation
-from tests.support.claims import GPU, device, resource_slice
+from tests.support.builders.claims import GPU, device, resource_slice
+from tests.support.builders.objects import pod
 from tests.support.cluster import eventually
 from tests.support.in_process import run
-from tests.support.objects import pod
 from tests.support.rig import BUSY, LIMIT, MIB, NODE, USED, call
 
 IDLE = "aliquot_container_gpu_idle_seconds"

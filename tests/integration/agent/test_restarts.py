@@ -3,8 +3,8 @@
 import signal
 import time
 
+from tests.support.builders.objects import pod
 from tests.support.cluster import eventually
-from tests.support.objects import pod
 from tests.support.rig import working
 
 

@@ -9,8 +9,8 @@ from threading import Event
 import pytest
 
 from aliquot.scheduler.binding.binder import CONCURRENT_BINDS
+from tests.support.builders.objects import agent_says, node, pod
 from tests.support.cluster import eventually
-from tests.support.objects import agent_says, node, pod
 from tests.support.planning import run
 
 

@@ -9,10 +9,10 @@ import pytest
 
 from aliquot.agent.containers.policy_file import read_pace
 from aliquot.manifests.jobs.queues import queue_definition
+from tests.support.builders.objects import A100, container, pod
+from tests.support.builders.teams import queue
 from tests.support.cluster import eventually
-from tests.support.objects import A100, container, pod
 from tests.support.rig import BUSY, LIMIT, MIB, NODE, REFUSALS, USED, working
-from tests.support.teams import queue
 
 OLD_USED = "vGPU_device_memory_usage_in_bytes"
 OLD_BUSY = "Device_utilization_desc_of_container"

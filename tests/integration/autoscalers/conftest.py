@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.cloud import ClusterAutoscaler, Karpenter, running_cloud
+from tests.support.programs.cloud import ClusterAutoscaler, Karpenter, running_cloud
 
 
 @pytest.fixture(params=[ClusterAutoscaler, Karpenter], ids=["cluster-autoscaler", "karpenter"])

@@ -1,7 +1,7 @@
 import json
 
-from tests.support.cloud import NODES, deployment
-from tests.support.objects import labelled_node, node
+from tests.support.builders.objects import labelled_node, node
+from tests.support.programs.cloud import NODES, deployment
 
 
 def test_an_added_node_is_ready_before_it_has_an_agents_counts(cloud):

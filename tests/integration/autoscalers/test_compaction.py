@@ -1,9 +1,9 @@
 import json
 from collections import Counter
 
-from tests.support.cloud import NODES, ClusterAutoscaler, InstanceType, deployment
-from tests.support.objects import GRANTS, node
-from tests.support.teams import budget
+from tests.support.builders.objects import GRANTS, node
+from tests.support.builders.teams import budget
+from tests.support.programs.cloud import NODES, ClusterAutoscaler, InstanceType, deployment
 
 COST = "controller.kubernetes.io/pod-deletion-cost"
 FLAGS = "--compact", "--compact-after=5s"

@@ -2,10 +2,10 @@
 
 from collections import Counter
 
-from tests.support.cloud import INSTANCE_TYPE, InstanceType, deployment
-from tests.support.objects import node, pod, with_meta, workload
+from tests.support.builders.objects import node, pod, with_meta, workload
+from tests.support.builders.teams import asking, pod_group, queue
 from tests.support.placeholders import placeholders, reason_of
-from tests.support.teams import asking, pod_group, queue
+from tests.support.programs.cloud import INSTANCE_TYPE, InstanceType, deployment
 
 EIGHT = InstanceType("a100-8", 8)
 T4 = InstanceType("t4-1", 1, "Tesla-T4", 15000)

@@ -1,4 +1,4 @@
-from tests.support.cloud import InstanceType, deployment
+from tests.support.programs.cloud import InstanceType, deployment
 
 
 def test_a_node_whose_card_is_in_use_stays_and_an_empty_one_goes(autoscaler, cloud):

@@ -1,4 +1,4 @@
-from tests.support.cloud import NODE_CLAIMS, NODE_POOL, InstanceType, deployment
+from tests.support.programs.cloud import NODE_CLAIMS, NODE_POOL, InstanceType, deployment
 
 
 def test_drifted_nodes_are_replaced_in_turn_and_each_new_node_comes_first(karpenter, cloud):

@@ -16,16 +16,25 @@ import ryaml
 
 from aliquot.admission.certificates import self_signed
 from aliquot.sandbox.claim_nodes import claim_objects
-from tests.support.claims import claiming, exactly, template
+from tests.support.builders.claims import claiming, exactly, template
+from tests.support.builders.groups import STAND_IN, STAND_IN_GROUP, define_groups, group
+from tests.support.builders.objects import (
+    GRANTS,
+    HAMI_ALLOCATED,
+    bare_node,
+    container,
+    owned_by,
+    pod,
+    with_meta,
+    workload,
+)
+from tests.support.builders.remote import remote
+from tests.support.builders.teams import namespaced, priority_class, queue
 from tests.support.cluster import PODS, Cluster, eventually, path_of
-from tests.support.groups import STAND_IN, STAND_IN_GROUP, define_groups, group
-from tests.support.objects import GRANTS, HAMI_ALLOCATED, bare_node, container, owned_by, pod, with_meta, workload
 from tests.support.placeholders import PLACEHOLDERS, placeholders, wait_until_asking
 from tests.support.planning import run
-from tests.support.release import CHART, EVERYTHING, HOME, REGISTRATION, Release, helm, namespace
-from tests.support.remote import remote
+from tests.support.programs.release import CHART, EVERYTHING, HOME, REGISTRATION, Release, helm, namespace
 from tests.support.rig import NODE, working
-from tests.support.teams import namespaced, priority_class, queue
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the agent is for Linux")
 

@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 import ryaml
 
+from tests.support.builders.objects import GRANTS, labelled_node, owned_by, pod, workload
 from tests.support.cluster import PODS, eventually
-from tests.support.objects import GRANTS, labelled_node, owned_by, pod, workload
-from tests.support.peer import kube_scheduler
 from tests.support.planning import run
-from tests.support.release import Release, helm
+from tests.support.programs.peer import kube_scheduler
+from tests.support.programs.release import Release, helm
 from tests.support.rig import NODE
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the agent is for Linux")

@@ -11,14 +11,14 @@ import pytest
 import ryaml
 
 from aliquot.sandbox.children import Child
-from tests.support import debian
+from tests.support.builders.objects import CEILING, pod
+from tests.support.builders.teams import queue
 from tests.support.cluster import eventually
-from tests.support.conda import installed
-from tests.support.objects import CEILING, pod
 from tests.support.planning import command
+from tests.support.programs import debian
+from tests.support.programs.conda import installed
 from tests.support.rig import working
 from tests.support.scrape import get
-from tests.support.teams import queue
 
 ROOT = Path(__file__).parents[3]
 ALERTS = ROOT / "deploy" / "chart" / "files" / "alerts.yaml"

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 from aliquot.manifests.jobs.queues import queue_definition
+from tests.support.builders.objects import container, pod
+from tests.support.builders.teams import queue
 from tests.support.cluster import eventually
-from tests.support.objects import container, pod
 from tests.support.rig import NODE, working
-from tests.support.teams import queue
 
 RULES = Path(__file__).parents[3] / "deploy" / "chart" / "files" / "recording-rules.yaml"
 

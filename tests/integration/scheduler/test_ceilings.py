@@ -1,10 +1,10 @@
 """Ceilings in the Bindings and grants that the scheduler writes, under a Queue's ban too."""
 
 from aliquot.manifests.jobs.queues import queue_definition
-from tests.support.ceilings import elastic
+from tests.support.builders.ceilings import elastic
+from tests.support.builders.objects import GRANTS, node, pod
+from tests.support.builders.teams import asking, queue
 from tests.support.cluster import eventually
-from tests.support.objects import GRANTS, node, pod
-from tests.support.teams import asking, queue
 
 
 def test_a_grant_has_the_ceiling_that_the_queue_allows_whoever_binds_the_pod(cluster, start_scheduler):

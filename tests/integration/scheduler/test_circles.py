@@ -6,10 +6,10 @@ import time
 import pytest
 
 from aliquot.manifests.jobs.queues import queue_definition
+from tests.support.builders.objects import node, with_meta, workload
+from tests.support.builders.teams import asking, priority_class, queue, running
 from tests.support.cluster import PODS, eventually
-from tests.support.objects import node, with_meta, workload
-from tests.support.peer import controllers
-from tests.support.teams import asking, priority_class, queue, running
+from tests.support.programs.peer import controllers
 
 CARD = 80000
 APPS = "/apis/apps/v1/namespaces/default"

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from aliquot.manifests.jobs.queues import queue_definition
-from tests.support.claims import (
+from tests.support.builders.claims import (
     FINALIZER,
     GPU,
     NIC,
@@ -24,10 +24,10 @@ from tests.support.claims import (
     template,
     wanting,
 )
+from tests.support.builders.objects import bare_node, container, node, pod
+from tests.support.builders.teams import pod_group, priority_class, queue
 from tests.support.cluster import CLAIMS, PODS, eventually
-from tests.support.objects import bare_node, container, node, pod
-from tests.support.peer import controllers
-from tests.support.teams import pod_group, priority_class, queue
+from tests.support.programs.peer import controllers
 
 
 @pytest.fixture(scope="module", autouse=True)

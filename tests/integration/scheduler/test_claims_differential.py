@@ -11,7 +11,7 @@ from functools import partial
 
 import pytest
 
-from tests.support.claims import (
+from tests.support.builders.claims import (
     allocated,
     claim,
     claiming,
@@ -24,10 +24,10 @@ from tests.support.claims import (
     label_in,
     resource_slice,
 )
+from tests.support.builders.objects import bare_node
 from tests.support.cluster import CLAIMS
-from tests.support.objects import bare_node
-from tests.support.peer import kube_scheduler, verdicts
 from tests.support.planning import plan
+from tests.support.programs.peer import kube_scheduler, verdicts
 
 CASES = int(os.environ.get("ALIQUOT_CASES", "24"))
 AT_ONCE = 50

@@ -17,14 +17,14 @@ from aliquot.sandbox.children import free_ports
 from aliquot.scheduler.dashboard.data import collect_data
 from aliquot.scheduler.dashboard.server import serving_dashboard
 from aliquot.scheduler.metrics.scheduler import Evicted
-from tests.support import debian
+from tests.support.builders.claims import allocated, claim, claiming, dra_node, gpu_class
+from tests.support.builders.objects import GRANTS, agent_says, granted, node, pod
+from tests.support.builders.teams import asking, idle, priority_class, queue, running
+from tests.support.builders.vendors import amd_node, on_amd
 from tests.support.caches import cache_of
-from tests.support.claims import allocated, claim, claiming, dra_node, gpu_class
-from tests.support.conda import installed
-from tests.support.objects import GRANTS, agent_says, granted, node, pod
+from tests.support.programs import debian
+from tests.support.programs.conda import installed
 from tests.support.rig import call, working
-from tests.support.teams import asking, idle, priority_class, queue, running
-from tests.support.vendors import amd_node, on_amd
 
 MARKUP = '<img src=x onerror="document.title=1">'
 expect.set_options(timeout=60_000)

@@ -6,11 +6,11 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from tests.support.builders.objects import bare_node, node
+from tests.support.builders.teams import many
 from tests.support.cluster import eventually
-from tests.support.objects import bare_node, node
 from tests.support.placeholders import NAMESPACE, PLACEHOLDERS, asking, placeholders, reason_of, wait_until_asking
 from tests.support.planning import run
-from tests.support.teams import many
 
 STATUS = "/api/v1/namespaces/kube-system/configmaps"
 POOL = {"node.kubernetes.io/instance-type": "two", "aliquot.io/agent": "true"}

@@ -1,8 +1,8 @@
 """The scheduler beside Karpenter's objects, with no Karpenter."""
 
+from tests.support.builders.karpenter import node_claim, node_pool
+from tests.support.builders.objects import MARKS, granted, labelled_node, node, pod
 from tests.support.cluster import eventually
-from tests.support.karpenter import node_claim, node_pool
-from tests.support.objects import MARKS, granted, labelled_node, node, pod
 
 
 def drifted_node(cluster):

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from tests.support.builders.objects import GRANTS, granted, labelled_node, node, pod
 from tests.support.cluster import PODS, eventually
-from tests.support.objects import GRANTS, granted, labelled_node, node, pod
 from tests.support.planning import run
 
 

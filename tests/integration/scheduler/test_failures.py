@@ -7,8 +7,8 @@ import pytest
 
 from aliquot.sandbox.children import free_ports
 from aliquot.sandbox.control_plane import ControlPlane
+from tests.support.builders.objects import granted, node, pod
 from tests.support.cluster import LEASE, PODS, Cluster, eventually
-from tests.support.objects import granted, node, pod
 from tests.support.planning import run
 
 BOUND = 'aliquot_scheduler_binds_total{outcome="bound"}'

@@ -1,8 +1,8 @@
 """The short fault run. bench/faults.py is the long one."""
 
+from tests.support.builders.objects import granted, node, pod, with_meta
 from tests.support.checker import GANG, GANG_SIZE, Books
 from tests.support.cluster import LEASE, eventually
-from tests.support.objects import granted, node, pod, with_meta
 from tests.support.storm import CARDS_PER_NODE, Storm
 
 

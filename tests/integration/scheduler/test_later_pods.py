@@ -1,8 +1,8 @@
 """Jobs whose later pods are created only once their first is bound, on a real API server."""
 
+from tests.support.builders.objects import node, with_meta
+from tests.support.builders.teams import asking, namespaced
 from tests.support.cluster import PODS, eventually
-from tests.support.objects import node, with_meta
-from tests.support.teams import asking, namespaced
 
 LWS = "leaderworkerset.sigs.k8s.io"
 

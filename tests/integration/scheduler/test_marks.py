@@ -2,8 +2,7 @@
 
 import time
 
-from tests.support.cluster import PODS, eventually
-from tests.support.objects import (
+from tests.support.builders.objects import (
     DO_NOT_DISRUPT,
     MARKED,
     MARKS,
@@ -14,6 +13,7 @@ from tests.support.objects import (
     owned_by,
     pod,
 )
+from tests.support.cluster import PODS, eventually
 
 FOREIGN = {"schedulerName": "default-scheduler"}
 

@@ -3,9 +3,9 @@
 import json
 
 from aliquot.manifests.jobs.queues import queue_definition
+from tests.support.builders.objects import A100, GRANTS, container, granted, labelled_node, node, pod
+from tests.support.builders.teams import kai_queue, namespaced, queue
 from tests.support.cluster import eventually
-from tests.support.objects import A100, GRANTS, container, granted, labelled_node, node, pod
-from tests.support.teams import kai_queue, namespaced, queue
 
 MIB = 1 << 20
 

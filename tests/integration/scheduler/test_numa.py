@@ -2,9 +2,9 @@
 
 import json
 
-from tests.support.objects import labelled_node, pod
+from tests.support.builders.objects import labelled_node, pod
+from tests.support.builders.rules import numa_zones
 from tests.support.planning import run
-from tests.support.rules import numa_zones
 
 REPORT = "/apis/topology.node.k8s.io/v1alpha2/noderesourcetopologies/a"
 

@@ -7,10 +7,10 @@ from itertools import pairwise
 import pytest
 
 from aliquot.manifests.jobs.queues import queue_definition
+from tests.support.builders.objects import GRANTS, granted, labelled_node, node, owned_by, pod, workload
+from tests.support.builders.teams import asking, namespaced, priority_class, queue
 from tests.support.cluster import PODS, eventually
-from tests.support.objects import GRANTS, granted, labelled_node, node, owned_by, pod, workload
-from tests.support.peer import controllers, kube_scheduler
-from tests.support.teams import asking, namespaced, priority_class, queue
+from tests.support.programs.peer import controllers, kube_scheduler
 
 THEIRS = {"schedulerName": "default-scheduler", "terminationGracePeriodSeconds": 0}
 EVENTS = "/api/v1/namespaces/default/events"

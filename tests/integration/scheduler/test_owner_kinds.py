@@ -5,11 +5,11 @@ import json
 import pytest
 
 from aliquot.manifests.jobs.queues import queue_definition
+from tests.support.builders.objects import pod, with_meta
+from tests.support.builders.teams import asking, namespaced, node_with, queue
+from tests.support.builders.workloads import TEAM, template, train_job, training_runtime
 from tests.support.cluster import eventually
-from tests.support.objects import pod, with_meta
 from tests.support.planning import run
-from tests.support.teams import asking, namespaced, node_with, queue
-from tests.support.workloads import TEAM, template, train_job, training_runtime
 
 API = "example.com/v1"
 

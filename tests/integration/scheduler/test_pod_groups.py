@@ -10,13 +10,13 @@ from functools import partial
 
 import pytest
 
-from tests.support import groups as builders
-from tests.support.claims import claim, claiming, dra_node, gpu_class
+from tests.support.builders import groups as builders
+from tests.support.builders.claims import claim, claiming, dra_node, gpu_class
+from tests.support.builders.groups import ALL, API, STAND_IN, STAND_IN_GROUP, define_groups
+from tests.support.builders.objects import pod
+from tests.support.builders.teams import asking, filling, many, node_with, priority_class
 from tests.support.cluster import CLAIMS, eventually, path_of
-from tests.support.groups import ALL, API, STAND_IN, STAND_IN_GROUP, define_groups
-from tests.support.objects import pod
 from tests.support.planning import run
-from tests.support.teams import asking, filling, many, node_with, priority_class
 
 SCHEDULED = "PodGroupInitiallyScheduled"
 group, composite = partial(builders.group, api=STAND_IN), partial(builders.composite, api=STAND_IN)

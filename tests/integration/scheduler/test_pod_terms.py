@@ -6,9 +6,9 @@ import pytest
 
 from aliquot.manifests.jobs.queues import queue_definition
 from tests.support import faults
+from tests.support.builders.objects import node, owned_by, pod
+from tests.support.builders.teams import asking, budget, priority_class, queue, running
 from tests.support.cluster import PODS, eventually
-from tests.support.objects import node, owned_by, pod
-from tests.support.teams import asking, budget, priority_class, queue, running
 
 BUDGETS = "/apis/policy/v1/namespaces/default/poddisruptionbudgets"
 URGENT = {"priorityClassName": "urgent"}

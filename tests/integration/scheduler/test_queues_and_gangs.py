@@ -8,9 +8,8 @@ import pytest
 
 from aliquot.manifests.dialects.native import SANDBOX_AGENT_PORT
 from aliquot.manifests.jobs.queues import queue_definition
-from tests.support.cluster import PODS, eventually
-from tests.support.objects import granted, node, owned_by, pod, with_meta, workload
-from tests.support.teams import (
+from tests.support.builders.objects import granted, node, owned_by, pod, with_meta, workload
+from tests.support.builders.teams import (
     asking,
     budget,
     idle,
@@ -22,6 +21,7 @@ from tests.support.teams import (
     queue,
     running,
 )
+from tests.support.cluster import PODS, eventually
 
 QUEUES = "/apis/aliquot.io/v1alpha1/queues"
 NOMINATION = "aliquot.io/nomination"

@@ -3,9 +3,9 @@
 import json
 
 from aliquot.manifests.admission.lupine_client import with_remote_client
+from tests.support.builders.objects import bare_node, pod
+from tests.support.builders.remote import ENDPOINT, client, plugin_mig_node, server
 from tests.support.cluster import eventually
-from tests.support.objects import bare_node, pod
-from tests.support.remote import ENDPOINT, client, plugin_mig_node, server
 
 FLEET = (bare_node("client"), server("s", 16000, 16000))
 

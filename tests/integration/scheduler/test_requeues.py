@@ -25,12 +25,12 @@ from aliquot.scheduler.eviction.job_tracking import JobTracking
 from aliquot.scheduler.metrics.scheduler import Metrics
 from aliquot.scheduler.status.pods import PodStatusWriter
 from aliquot.scheduler.work_queue import WorkQueue
+from tests.support.builders.kueue import API, QUEUE, cluster_queue, flavor, local_queue
+from tests.support.builders.objects import owned_by, with_meta, workload
+from tests.support.builders.teams import asking, budget, idle, many, namespaced, node_with, queue, running
 from tests.support.cluster import PODS, eventually, path_of
-from tests.support.kueue import API, QUEUE, cluster_queue, flavor, local_queue
-from tests.support.objects import owned_by, with_meta, workload
-from tests.support.peer import controllers
 from tests.support.planning import run
-from tests.support.teams import asking, budget, idle, many, namespaced, node_with, queue, running
+from tests.support.programs.peer import controllers
 
 JOBS = "/apis/batch/v1/namespaces/default/jobs"
 REQUEUED = {"aliquot.io/requeued": '{"version":1}'}

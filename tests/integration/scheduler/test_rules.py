@@ -11,14 +11,14 @@ from collections import Counter
 
 import pytest
 
+from tests.support.builders.objects import bare_node, node, pod
+from tests.support.builders.rules import local_class, mounting, storage_class, volume, volume_claim
+from tests.support.builders.teams import asking, priority_class
 from tests.support.cluster import PODS, eventually
-from tests.support.objects import bare_node, node, pod
-from tests.support.peer import controllers, kube_scheduler, verdicts
 from tests.support.planning import plan
-from tests.support.random_clusters import OTHER, RandomCluster
-from tests.support.rules import local_class, mounting, storage_class, volume, volume_claim
+from tests.support.programs.peer import controllers, kube_scheduler, verdicts
+from tests.support.properties.random_clusters import OTHER, RandomCluster
 from tests.support.storage import SELECTED_NODE, VOLUME_CLAIMS, VOLUMES, clear_storage, listed, provision
-from tests.support.teams import asking, priority_class
 
 SEEDS = range(*map(int, os.environ.get("ALIQUOT_CASES", "36").split(":")))
 AT_ONCE = 50

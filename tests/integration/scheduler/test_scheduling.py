@@ -1,8 +1,8 @@
 import json
 import time
 
+from tests.support.builders.objects import HAMI_ALLOCATED, container, granted, hami_node, labelled_node, node, pod
 from tests.support.cluster import PODS, eventually
-from tests.support.objects import HAMI_ALLOCATED, container, granted, hami_node, labelled_node, node, pod
 from tests.support.planning import run
 
 

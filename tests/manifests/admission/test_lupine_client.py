@@ -9,9 +9,9 @@ import pytest
 from aliquot.manifests.admission.lupine_client import FOLDER, with_remote_client
 from aliquot.manifests.api.values import Malformed
 from aliquot.sandbox.driver import StandInCard, StandInDriver, card_uuid
-from tests.support.objects import bare_node, container, pod
+from tests.support.builders.objects import bare_node, container, pod
+from tests.support.builders.remote import RECORD, remote, server
 from tests.support.planning import plan, run
-from tests.support.remote import RECORD, remote, server
 
 ALLOCATE = """
 from aliquot.selftest.cuda import Cuda, CudaError

@@ -12,8 +12,18 @@ from aliquot.manifests.cel.rewrite import translate
 from aliquot.manifests.cel.selectors import MAX_STEPS
 from aliquot.model.policy import EngineOptions
 from aliquot.model.times import seconds
-from tests.support.claims import GPU, device, device_class, dra_node, exactly, gpu, gpu_class, resource_slice, wanting
-from tests.support.objects import bare_node
+from tests.support.builders.claims import (
+    GPU,
+    device,
+    device_class,
+    dra_node,
+    exactly,
+    gpu,
+    gpu_class,
+    resource_slice,
+    wanting,
+)
+from tests.support.builders.objects import bare_node
 from tests.support.planning import NOW, inputs_of, plan
 
 MINE = "device.attributes['x.io']"

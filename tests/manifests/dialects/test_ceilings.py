@@ -6,9 +6,9 @@ import pytest
 
 from aliquot.manifests.dialects import native
 from aliquot.model.cards import Grant
-from tests.support.ceilings import ceilings, elastic, granted_ceiling
-from tests.support.claims import dra_node, exactly, gpu_class, wanting
-from tests.support.objects import (
+from tests.support.builders.ceilings import ceilings, elastic, granted_ceiling
+from tests.support.builders.claims import dra_node, exactly, gpu_class, wanting
+from tests.support.builders.objects import (
     CEILING,
     GRANTS,
     HAMI_ALLOCATED,
@@ -19,9 +19,9 @@ from tests.support.objects import (
     pod,
     workload,
 )
+from tests.support.builders.remote import divided, mig_node
+from tests.support.builders.teams import asking, queue
 from tests.support.planning import plan, plan_of_snapshot
-from tests.support.remote import divided, mig_node
-from tests.support.teams import asking, queue
 
 NOT_APPLIED = f"the annotation {CEILING} is not applied"
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.objects import GRANTS, HAMI_ALLOCATED, container, granted, node, pod
+from tests.support.builders.objects import GRANTS, HAMI_ALLOCATED, container, granted, node, pod
 from tests.support.planning import plan
 
 

@@ -21,9 +21,18 @@ from aliquot.manifests.files.encoding import Unreadable
 from aliquot.manifests.offline import lint
 from aliquot.model.errors import InputError
 from aliquot.simulate import trace
-from tests.support.damage import damaged
-from tests.support.objects import GRANTS, HAMI_ALLOCATED, HAMI_REGISTER, granted, hami_node, labelled_node, node, pod
+from tests.support.builders.objects import (
+    GRANTS,
+    HAMI_ALLOCATED,
+    HAMI_REGISTER,
+    granted,
+    hami_node,
+    labelled_node,
+    node,
+    pod,
+)
 from tests.support.planning import plan
+from tests.support.properties.damage import damaged
 
 FEW = settings(max_examples=settings().max_examples // 4)
 

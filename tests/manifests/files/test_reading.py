@@ -8,8 +8,8 @@ import ryaml
 import yaml
 
 from aliquot.manifests.files import documents, encoding, split
+from tests.support.builders.objects import granted, node, pod, with_meta
 from tests.support.in_process import planned, run
-from tests.support.objects import granted, node, pod, with_meta
 
 OBJECTS = [
     node("a", 16000),

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from aliquot.cli.main import app
 from aliquot.model.errors import InputError
-from tests.support.kueue import (
+from tests.support.builders.kueue import (
     GPU,
     QUEUE,
     cluster_queue,
@@ -20,10 +20,10 @@ from tests.support.kueue import (
     quota,
     workload_priority,
 )
-from tests.support.objects import node, pod, with_meta, workload
+from tests.support.builders.objects import node, pod, with_meta, workload
+from tests.support.builders.teams import many, namespaced, node_with, queue
+from tests.support.builders.vendors import AMD, MI300X, amd_node, on_amd
 from tests.support.planning import plan
-from tests.support.teams import many, namespaced, node_with, queue
-from tests.support.vendors import AMD, MI300X, amd_node, on_amd
 
 VOLCANO_QUEUE = "scheduling.volcano.sh/queue-name"
 

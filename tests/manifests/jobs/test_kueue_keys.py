@@ -10,10 +10,10 @@ from aliquot.manifests.api import corev1, kinds
 from aliquot.manifests.api.decode import convert
 from aliquot.manifests.api.kinds import Ref
 from aliquot.model.policy import EngineOptions
-from tests.support.kueue import QUEUE, cluster_queue, flavor, local_queue, queued_job, topology
-from tests.support.objects import node, pod, with_meta, workload
+from tests.support.builders.kueue import QUEUE, cluster_queue, flavor, local_queue, queued_job, topology
+from tests.support.builders.objects import node, pod, with_meta, workload
+from tests.support.builders.teams import asking, filling, many, namespaced, node_with, queue, running
 from tests.support.planning import plan, plan_of_snapshot
-from tests.support.teams import asking, filling, many, namespaced, node_with, queue, running
 
 ADMITTED = {"kueue.x-k8s.io/podset": "main"}
 GROUP = {"kueue.x-k8s.io/pod-group-name": "train"}

@@ -5,7 +5,16 @@ import json
 import pytest
 
 from aliquot.manifests.jobs import marks
-from tests.support.objects import DO_NOT_DISRUPT, MARKED, MARKS, SAFE_TO_EVICT, labelled_node, node, owned_by, pod
+from tests.support.builders.objects import (
+    DO_NOT_DISRUPT,
+    MARKED,
+    MARKS,
+    SAFE_TO_EVICT,
+    labelled_node,
+    node,
+    owned_by,
+    pod,
+)
 from tests.support.planning import plan
 
 

@@ -4,10 +4,10 @@ import pytest
 
 from aliquot.manifests.files.documents import Document
 from aliquot.manifests.offline.snapshot import write_snapshot
-from tests.support.objects import owned_by, pod, with_meta, workload
+from tests.support.builders.objects import owned_by, pod, with_meta, workload
+from tests.support.builders.teams import asking, namespaced, node_with, queue, running
+from tests.support.builders.workloads import TEAM, template
 from tests.support.planning import NOW, plan
-from tests.support.teams import asking, namespaced, node_with, queue, running
-from tests.support.workloads import TEAM, template
 
 API = "example.com/v1"
 CLOSED = [node_with(2), queue("team", 0, limit=0)]

@@ -3,9 +3,9 @@
 import pytest
 
 from tests.manifests.jobs.test_template_topology import IN_A_RACK, kubeflow, nodes, racks, template
-from tests.support.objects import owned_by, with_meta, workload
+from tests.support.builders.objects import owned_by, with_meta, workload
+from tests.support.builders.teams import asking, many, namespaced, node_with, pod_group, queue, running
 from tests.support.planning import plan, plan_of_snapshot
-from tests.support.teams import asking, many, namespaced, node_with, pod_group, queue, running
 
 VOLCANO, IN_GROUP = "scheduling.volcano.sh/v1beta1", {"scheduling.k8s.io/group-name": "g"}
 HARD, SOFT = {"networkTopology": {"highestTierAllowed": 1}}, {"networkTopology": {"mode": "soft"}}

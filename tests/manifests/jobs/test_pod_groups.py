@@ -1,7 +1,6 @@
 import pytest
 
-from tests.support.planning import plan
-from tests.support.teams import (
+from tests.support.builders.teams import (
     TOPOLOGY,
     asking,
     in_sub_groups,
@@ -10,6 +9,7 @@ from tests.support.teams import (
     node_with,
     pod_group,
 )
+from tests.support.planning import plan
 
 
 @pytest.mark.parametrize(

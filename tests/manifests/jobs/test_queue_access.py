@@ -9,11 +9,11 @@ from aliquot.engine.engine import Engine
 from aliquot.manifests.api import corev1, kinds
 from aliquot.manifests.api.decode import convert
 from aliquot.model.policy import EngineOptions
-from tests.support.objects import GRANTS, pod, with_meta, workload
+from tests.support.builders.objects import GRANTS, pod, with_meta, workload
+from tests.support.builders.teams import asking, kai_queue, node_with, pod_group, queue, running
+from tests.support.builders.vendors import amd_node, on_amd
 from tests.support.planning import plan, plan_of_snapshot
-from tests.support.release import namespace
-from tests.support.teams import asking, kai_queue, node_with, pod_group, queue, running
-from tests.support.vendors import amd_node, on_amd
+from tests.support.programs.release import namespace
 
 ONLY_VISION = {"namespaceSelector": {"matchLabels": {"team": "vision"}}}
 LABEL = {"aliquot.io/queue": "vision"}

@@ -13,11 +13,11 @@ from aliquot.manifests.files.documents import Document
 from aliquot.manifests.jobs import group_trees
 from aliquot.manifests.offline.snapshot import write_snapshot
 from aliquot.model.policy import EngineOptions
-from tests.support.claims import allocated, claim, claiming, dra_node, gpu_class, started, template, wanting
-from tests.support.groups import ALL, API, composite, group, joined, within
-from tests.support.objects import node, owned_by, pod, with_meta, workload
+from tests.support.builders.claims import allocated, claim, claiming, dra_node, gpu_class, started, template, wanting
+from tests.support.builders.groups import ALL, API, composite, group, joined, within
+from tests.support.builders.objects import node, owned_by, pod, with_meta, workload
+from tests.support.builders.teams import asking, filling, many, namespaced, node_with, pod_group, priority_class, queue
 from tests.support.planning import NOW, inputs_of, plan
-from tests.support.teams import asking, filling, many, namespaced, node_with, pod_group, priority_class, queue
 
 ALPHA_2 = "scheduling.k8s.io/v1alpha2"
 URGENT = asking("urgent", priority=50)

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support.objects import node, owned_by, with_meta, workload
+from tests.support.builders.objects import node, owned_by, with_meta, workload
+from tests.support.builders.teams import TOPOLOGY, asking, filling, namespaced, priority_class, queue, running
 from tests.support.planning import plan
-from tests.support.teams import TOPOLOGY, asking, filling, namespaced, priority_class, queue, running
 
 RACK = "example.com/rack"
 IN_A_RACK = {"kai.scheduler/topology-required-placement": RACK}

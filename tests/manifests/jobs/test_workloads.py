@@ -1,8 +1,7 @@
 import pytest
 
-from tests.support.objects import owned_by, with_meta, workload
-from tests.support.planning import plan
-from tests.support.teams import (
+from tests.support.builders.objects import owned_by, with_meta, workload
+from tests.support.builders.teams import (
     asking,
     many,
     namespaced,
@@ -10,6 +9,7 @@ from tests.support.teams import (
     queue,
     running,
 )
+from tests.support.planning import plan
 
 TEMPLATE = {key: asking("")[key] for key in ("metadata", "spec")}
 

@@ -3,10 +3,10 @@ import pytest
 from aliquot.manifests.api import kinds
 from aliquot.manifests.offline.expand_workloads import expand_workloads
 from aliquot.model.errors import InputError
-from tests.support.objects import node, owned_by, pod, workload
+from tests.support.builders.objects import node, owned_by, pod, workload
+from tests.support.builders.teams import asking, namespaced, running
+from tests.support.builders.workloads import dumped, replicated_job, template
 from tests.support.planning import inputs_of, plan
-from tests.support.teams import asking, namespaced, running
-from tests.support.workloads import dumped, replicated_job, template
 
 FLEET = node("a", 16000)
 TEMPLATE = pod("", mem=1000, labels={"app": "web"})

@@ -5,7 +5,7 @@ import pytest
 
 from aliquot import manifests
 from aliquot.manifests.offline.lint import ANNOTATION, LABEL, NAMES, RESOURCE, advise
-from tests.support.objects import node, pod, workload
+from tests.support.builders.objects import node, pod, workload
 from tests.support.planning import plan
 
 MISSPELT = {

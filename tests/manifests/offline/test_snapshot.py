@@ -6,10 +6,10 @@ import pytest
 
 from aliquot.manifests.files.documents import Document, read_documents
 from aliquot.manifests.offline.snapshot import write_snapshot
+from tests.support.builders.objects import node, with_meta
+from tests.support.builders.teams import asking, namespaced, queue, running
 from tests.support.in_process import run
-from tests.support.objects import node, with_meta
 from tests.support.planning import NOW, plan
-from tests.support.teams import asking, namespaced, queue, running
 
 ROOT = Path(__file__).parents[3]
 

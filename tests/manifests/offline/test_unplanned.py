@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.objects import node, owned_by, pod, with_meta, workload
+from tests.support.builders.objects import node, owned_by, pod, with_meta, workload
 from tests.support.planning import plan
 
 GPU = {"limits": {"nvidia.com/gpu": "1"}}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.objects import (
+from tests.support.builders.objects import (
     GRANTS,
     HAMI_ALLOCATED,
     HAMI_REGISTER,
@@ -15,8 +15,8 @@ from tests.support.objects import (
     pod,
     with_meta,
 )
+from tests.support.builders.teams import queue
 from tests.support.planning import plan
-from tests.support.teams import queue
 
 
 def room_for(mib, *cluster):

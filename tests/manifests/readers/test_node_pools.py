@@ -6,8 +6,8 @@ import pytest
 
 from aliquot.manifests.api.values import Malformed
 from aliquot.manifests.core.cron import read_schedule
-from tests.support.karpenter import node_claim, node_pool
-from tests.support.objects import granted, node, pod, with_meta
+from tests.support.builders.karpenter import node_claim, node_pool
+from tests.support.builders.objects import granted, node, pod, with_meta
 from tests.support.planning import plan
 
 ANY_TAINT = {"tolerations": [{"operator": "Exists"}]}

@@ -11,8 +11,8 @@ from aliquot.engine.engine import Engine
 from aliquot.manifests.api import corev1, kinds
 from aliquot.manifests.readers.nodes import read_node
 from aliquot.model.policy import EngineOptions
-from tests.support.claims import dra_node, gpu_class, holding, started
-from tests.support.objects import A100, bare_node, container, labelled_node, node, observed, pod, with_meta
+from tests.support.builders.claims import dra_node, gpu_class, holding, started
+from tests.support.builders.objects import A100, bare_node, container, labelled_node, node, observed, pod, with_meta
 from tests.support.planning import NOW, inputs_of, plan, plan_of_snapshot
 
 FAULTY = {"healthy": False, "cause": "Xid 79"}

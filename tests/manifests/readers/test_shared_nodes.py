@@ -12,7 +12,7 @@ from aliquot.engine.engine import Engine
 from aliquot.manifests.api import corev1
 from aliquot.manifests.readers.nodes import read_live_node
 from aliquot.model.policy import EngineOptions
-from tests.support.objects import bare_node, hami_node, labelled_node, node, pod, with_meta
+from tests.support.builders.objects import bare_node, hami_node, labelled_node, node, pod, with_meta
 from tests.support.planning import NOW, inputs_of, plan, run
 
 

@@ -21,10 +21,10 @@ from tests.manifests.jobs.test_template_topology import (
     job_set,
     leader_worker_set,
 )
-from tests.support.claims import dra_node, gpu_class
-from tests.support.objects import bare_node, hami_node, node, owned_by, pod, with_meta, workload
+from tests.support.builders.claims import dra_node, gpu_class
+from tests.support.builders.objects import bare_node, hami_node, node, owned_by, pod, with_meta, workload
+from tests.support.builders.teams import namespaced, queue
 from tests.support.planning import NOW, plan
-from tests.support.teams import namespaced, queue
 
 RULES = Rules(frozenset({"default-scheduler", "aliquot", "kai-scheduler"}), "aliquot:1")
 UNAPPLIED = {

@@ -13,11 +13,20 @@ from aliquot.cluster.usage.views import view_nodes
 from aliquot.engine.engine import Engine
 from aliquot.manifests.dialects import native
 from aliquot.model.policy import EngineOptions
-from tests.support.claims import device, device_class, resource_slice
-from tests.support.objects import GRANTS, HAMI_ALLOCATED, agent_says, bare_node, container, labelled_node, node, pod
+from tests.support.builders.claims import device, device_class, resource_slice
+from tests.support.builders.objects import (
+    GRANTS,
+    HAMI_ALLOCATED,
+    agent_says,
+    bare_node,
+    container,
+    labelled_node,
+    node,
+    pod,
+)
+from tests.support.builders.teams import asking, kai_queue, namespaced, pod_group, queue, running
+from tests.support.builders.vendors import AMD, MI300X, amd_node, on_amd
 from tests.support.planning import NOW, inputs_of, plan, plan_of_snapshot, run
-from tests.support.teams import asking, kai_queue, namespaced, pod_group, queue, running
-from tests.support.vendors import AMD, MI300X, amd_node, on_amd
 
 I915, NEURON = "gpu.intel.com/i915", "aws.amazon.com/neuron"
 TWO_VENDORS = node("both", 16000, 16000, labels=MI300X, room={AMD: 2})

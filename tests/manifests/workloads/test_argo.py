@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from tests.support.objects import with_meta
+from tests.support.builders.objects import with_meta
+from tests.support.builders.teams import namespaced, node_with, queue
+from tests.support.builders.workloads import TEAM, gpus, pods_of
 from tests.support.planning import plan
-from tests.support.teams import namespaced, node_with, queue
-from tests.support.workloads import TEAM, gpus, pods_of
 
 API = "argoproj.io/v1alpha1"
 FIT = {"name": "fit", "container": {"resources": gpus(1)}}

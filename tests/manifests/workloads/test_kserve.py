@@ -1,9 +1,9 @@
 import pytest
 
-from tests.support.objects import owned_by, with_meta
+from tests.support.builders.objects import owned_by, with_meta
+from tests.support.builders.teams import asking, namespaced, node_with, queue
+from tests.support.builders.workloads import TEAM, gpus, pods_of, template
 from tests.support.planning import plan
-from tests.support.teams import asking, namespaced, node_with, queue
-from tests.support.workloads import TEAM, gpus, pods_of, template
 
 FORMAT = {"modelFormat": {"name": "huggingface"}}
 

@@ -2,8 +2,8 @@ import pytest
 
 from aliquot.manifests.files.documents import Document
 from aliquot.manifests.offline.snapshot import write_snapshot
+from tests.support.builders.teams import namespaced
 from tests.support.planning import NOW
-from tests.support.teams import namespaced
 
 SECRET = "hunter2"
 STEP = {"withItems": [SECRET, {"key": SECRET}], "withParam": SECRET}

@@ -1,9 +1,9 @@
 import pytest
 
-from tests.support.objects import with_meta
+from tests.support.builders.objects import with_meta
+from tests.support.builders.teams import namespaced, node_with, queue
+from tests.support.builders.workloads import TEAM, pods_of
 from tests.support.planning import plan
-from tests.support.teams import namespaced, node_with, queue
-from tests.support.workloads import TEAM, pods_of
 
 API = "sparkoperator.k8s.io/v1beta2"
 GPU = {"gpu": {"name": "nvidia.com/gpu", "quantity": 1}}

@@ -1,8 +1,8 @@
 import pytest
 
+from tests.support.builders.teams import many, namespaced, node_with, priority_class, queue, running
+from tests.support.builders.workloads import template
 from tests.support.planning import plan
-from tests.support.teams import many, namespaced, node_with, priority_class, queue, running
-from tests.support.workloads import template
 
 
 def job(*tasks, **spec):

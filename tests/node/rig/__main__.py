@@ -14,7 +14,7 @@ from aliquot.sandbox.children import die_with_parent
 from tests.node.rig import cache, disks, images, packages
 from tests.node.rig.commands import CHECKOUT, say
 from tests.node.rig.start_up import RUN_VARIABLE, running_node
-from tests.support.conda import helm_program
+from tests.support.programs.conda import helm_program
 
 _AGAIN = [sys.executable, "-B", "-m", "tests.node.rig", *sys.argv[1:]]
 _CONFINED = "ALIQUOT_NODE_CONFINED"

@@ -8,7 +8,7 @@ import tarfile
 import ryaml
 
 from tests.node.rig.commands import CHECKOUT
-from tests.support.release import CHART
+from tests.support.programs.release import CHART
 
 ALIQUOT = f"aliquot:{ryaml.loads((CHART / 'Chart.yaml').read_text())['appVersion']}"
 APP = "app:1"  # Aliquot's files, to have Python, with the workload as its entry point

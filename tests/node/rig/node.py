@@ -13,9 +13,9 @@ from tests.node.rig.commands import run
 from tests.node.rig.machine import PATIENCE, Machine
 from tests.node.rig.toolkit import NODE
 from tests.support.cluster import PODS, Cluster, eventually
-from tests.support.conda import helm_program
 from tests.support.planning import command
-from tests.support.release import CHART, HOME, helm
+from tests.support.programs.conda import helm_program
+from tests.support.programs.release import CHART, HOME, helm
 from tests.support.scrape import Scrape, get
 
 RUNTIME_CLASS = {

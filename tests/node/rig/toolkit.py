@@ -10,7 +10,7 @@ from aliquot.sandbox.driver import StandInCard, card_uuid
 from aliquot.sandbox.programs import install
 from tests.node.rig.cache import cached
 from tests.node.rig.commands import run
-from tests.support.objects import A100
+from tests.support.builders.objects import A100
 
 NODE = "gpu"
 CARD_MIB = 16000

@@ -3,9 +3,9 @@
 import json
 import random
 
+from tests.support.builders.objects import GRANTS, node, owned_by, with_meta
+from tests.support.builders.teams import STARTED, asking, kai_queue, queue
 from tests.support.closed_loop.scenario import Restarts, Returns, Scenario
-from tests.support.objects import GRANTS, node, owned_by, with_meta
-from tests.support.teams import STARTED, asking, kai_queue, queue
 
 CARD = 80000
 JUST_NOW = "2026-06-01T12:00:00Z"

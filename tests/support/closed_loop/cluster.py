@@ -9,14 +9,14 @@ from datetime import timedelta
 from functools import lru_cache
 
 from aliquot.manifests.readers.allocations import binding_annotations, without_allocation
-from tests.support.claims import FINALIZER
+from tests.support.builders.claims import FINALIZER
+from tests.support.builders.objects import GRANTS, owned_by, with_meta
+from tests.support.builders.teams import idle
 from tests.support.closed_loop import history
 from tests.support.closed_loop.checker import LIVE_SECONDS, Checker, Fault, Violation
 from tests.support.closed_loop.scenario import GRACE_SECONDS, NEVER, Restarts, Returns, Workload
 from tests.support.closed_loop.scheduler import Scheduler
-from tests.support.objects import GRANTS, owned_by, with_meta
 from tests.support.planning import NOW
-from tests.support.teams import idle
 
 QUIET_SECONDS = 2 * 3600  # a run ends this long after the last change
 MOST_CYCLES = 300  # in one instant

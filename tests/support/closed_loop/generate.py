@@ -6,11 +6,11 @@ import random
 from collections import Counter
 from dataclasses import replace
 
-from tests.support import claims
+from tests.support.builders import claims
+from tests.support.builders.objects import A100, node, owned_by, pod, with_meta
+from tests.support.builders.teams import kai_queue, pod_group, queue
 from tests.support.closed_loop.books import Books
 from tests.support.closed_loop.scenario import GRACE_SECONDS, NEVER, NodeDeath, Restarts, Returns, Scenario, Workload
-from tests.support.objects import A100, node, owned_by, pod, with_meta
-from tests.support.teams import kai_queue, pod_group, queue
 
 STREAM_SECONDS = 7200
 _NODE_CPU = 16

@@ -11,7 +11,7 @@ from aliquot.agent.containers.policy_file import Limit, Policy
 from aliquot.agent.host.libraries import stand_in_folder
 from aliquot.sandbox.driver import StandInDriver
 from aliquot.selftest.container import Container
-from tests.support.gpus import CARDS, LIMIT, UUIDS
+from tests.support.driver.gpus import CARDS, LIMIT, UUIDS
 
 
 @pytest.fixture

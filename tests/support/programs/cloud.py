@@ -24,8 +24,8 @@ from aliquot.sandbox.admission import Webhook
 from aliquot.sandbox.children import Child, free_ports
 from aliquot.sandbox.control_plane import ControlPlane
 from aliquot.sandbox.kubelet import Kubelet
+from tests.support.builders.objects import pod, with_meta, workload
 from tests.support.cluster import Cluster, Scheduler, eventually
-from tests.support.objects import pod, with_meta, workload
 from tests.support.scrape import get
 
 NODES = "/api/v1/nodes"

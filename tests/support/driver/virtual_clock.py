@@ -13,7 +13,7 @@ from aliquot.agent.host.libraries import shim_environment, stand_in_folder
 from aliquot.sandbox.driver import StandInDriver
 from aliquot.selftest import container
 from shim.build import compile_c
-from tests.support.gpus import CARDS, run
+from tests.support.driver.gpus import CARDS, run
 
 
 def run_on_virtual_clock(function, children, folder):

@@ -2,9 +2,9 @@
 
 import random
 
-from tests.support.claims import label_in
-from tests.support.objects import bare_node, container, pod
-from tests.support.rules import (
+from tests.support.builders.claims import label_in
+from tests.support.builders.objects import bare_node, container, pod
+from tests.support.builders.rules import (
     REQUIRED,
     ZONE,
     attach_limit,

@@ -1,6 +1,6 @@
 """Builders for queues, gangs and the pods in them."""
 
-from tests.support.objects import granted, node, owned_by, pod, with_meta
+from tests.support.builders.objects import granted, node, owned_by, pod, with_meta
 
 STARTED = "2026-06-01T11:55:00Z"  # five minutes before the tests' clock
 TOPOLOGY = {

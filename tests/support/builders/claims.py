@@ -1,7 +1,7 @@
 """Builders for slices, classes and claims."""
 
-from tests.support.objects import A100, bare_node, pod
-from tests.support.teams import STARTED
+from tests.support.builders.objects import A100, bare_node, pod
+from tests.support.builders.teams import STARTED
 
 API = "resource.k8s.io/v1"
 GPU = "gpu.nvidia.com"

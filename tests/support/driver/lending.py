@@ -16,7 +16,7 @@ from aliquot.sandbox import proc_folder
 from aliquot.sandbox.driver import StandInCard, StandInDriver, card_uuid
 from aliquot.selftest.container import Container
 from aliquot.selftest.worker import PROGRAM, Worker
-from tests.support.objects import GRANTS
+from tests.support.builders.objects import GRANTS
 
 MIB = 1 << 20
 CARD_MIB = 8000

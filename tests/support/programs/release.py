@@ -9,11 +9,11 @@ from pathlib import Path
 from aliquot.sandbox.children import Child, free_ports
 from aliquot.sandbox.control_plane import ControlPlane
 from tests.support.cluster import Cluster, Scheduler, eventually
-from tests.support.conda import helm_program
 from tests.support.planning import command
+from tests.support.programs.conda import helm_program
 from tests.support.rig import NODE, Rig
 
-CHART = Path(__file__).parents[2] / "deploy" / "chart"
+CHART = Path(__file__).parents[3] / "deploy" / "chart"
 HOME = "/api/v1/namespaces/aliquot"
 REGISTRATION = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/aliquot-webhook"
 EVERYTHING = {

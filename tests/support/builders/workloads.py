@@ -2,9 +2,9 @@
 
 from aliquot.manifests.api import kinds
 from aliquot.manifests.offline.expand_workloads import expand_workloads
-from tests.support.objects import container, with_meta
+from tests.support.builders.objects import container, with_meta
+from tests.support.builders.teams import namespaced
 from tests.support.planning import inputs_of
-from tests.support.teams import namespaced
 
 TEAM = {"aliquot.io/queue": "team"}
 

@@ -14,7 +14,7 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 from aliquot.sandbox.children import Child, free_ports
 from aliquot.sandbox.control_plane import answers
 from aliquot.sandbox.programs import install
-from tests.support.conda import installed
+from tests.support.programs.conda import installed
 
 
 @contextmanager

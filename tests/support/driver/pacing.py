@@ -9,7 +9,7 @@ from aliquot.agent.compute.pacer import PERIOD_SECONDS
 from aliquot.agent.compute.throttle import Throttle, ThrottleSpec
 from aliquot.agent.containers.policy_file import Limit, Policy, read_pace, write_policy
 from aliquot.agent.containers.usage_file import create_usage
-from tests.support.gpus import LIMIT, UUIDS
+from tests.support.driver.gpus import LIMIT, UUIDS
 
 BURST_SECONDS = 0.25
 CARD = UUIDS[0]

@@ -1,6 +1,6 @@
 """Builders for Kubernetes' own PodGroups and CompositePodGroups, and the pods in them."""
 
-from tests.support.teams import namespaced
+from tests.support.builders.teams import namespaced
 
 API = "scheduling.k8s.io/v1beta1"
 # An API server serves no custom resource in one of its own API groups, so live tests keep them in this one.

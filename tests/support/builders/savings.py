@@ -3,8 +3,8 @@
 import json
 from collections import Counter
 
+from tests.support.builders.objects import owned_by, pod, with_meta
 from tests.support.in_process import run
-from tests.support.objects import owned_by, pod, with_meta
 from tests.support.planning import NOW
 
 END = int(NOW.timestamp())

@@ -8,11 +8,11 @@ from pathlib import Path
 import yaml
 
 from aliquot.sandbox.children import LOOPBACK, Child, free_ports
-from tests.support.cloud import from_environment
+from tests.support.builders.kueue import flavor
+from tests.support.builders.objects import pod
 from tests.support.cluster import path_of
-from tests.support.kueue import flavor
-from tests.support.objects import pod
-from tests.support.release import helm, namespace
+from tests.support.programs.cloud import from_environment
+from tests.support.programs.release import helm, namespace
 
 HOME = "kueue-system"
 KEY = "controller_manager_config.yaml"
@@ -21,7 +21,7 @@ _INSTALLED = ("CustomResourceDefinition", "Secret", "Service", "ConfigMap", "Web
 
 def documented_settings():
     """The first block of YAML on the page about Kueue."""
-    page = Path(__file__).parents[2] / "docs" / "kueue.md"
+    page = Path(__file__).parents[3] / "docs" / "kueue.md"
     return yaml.safe_load(re.search(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL)[1])
 
 

@@ -1,6 +1,6 @@
 """Builders for pod affinity, topology spread, host ports and volumes."""
 
-from tests.support.claims import label_in
+from tests.support.builders.claims import label_in
 
 HOST, ZONE = "kubernetes.io/hostname", "topology.kubernetes.io/zone"
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"

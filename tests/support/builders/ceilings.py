@@ -2,7 +2,7 @@
 
 import json
 
-from tests.support.objects import CEILING, GRANTS, with_meta
+from tests.support.builders.objects import CEILING, GRANTS, with_meta
 
 
 def elastic(built, ceiling="card"):

@@ -2,8 +2,8 @@
 
 import json
 
-from tests.support.objects import A100, GRANTS, bare_node, container, node, pod
-from tests.support.teams import STARTED
+from tests.support.builders.objects import A100, GRANTS, bare_node, container, node, pod
+from tests.support.builders.teams import STARTED
 
 ENDPOINT = "hami.io/lupine-endpoint"
 RECORD = "hami.io/remote-gpu-devices-allocated"

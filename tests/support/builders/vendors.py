@@ -1,7 +1,7 @@
 """Builders for the nodes and pods of vendors other than NVIDIA."""
 
-from tests.support.objects import bare_node, pod
-from tests.support.teams import STARTED, asking
+from tests.support.builders.objects import bare_node, pod
+from tests.support.builders.teams import STARTED, asking
 
 AMD = "amd.com/gpu"
 MI300X = {"amd.com/gpu.product-name": "AMD_Instinct_MI300X_OAM", "amd.com/gpu.vram": "192G"}

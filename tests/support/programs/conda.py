@@ -1,3 +1,5 @@
+"""Installs programs from conda-forge, and skips the test where that fails."""
+
 import os
 
 import pytest

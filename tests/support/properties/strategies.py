@@ -2,7 +2,7 @@
 
 from hypothesis import strategies as st
 
-from tests.support.objects import container, node, pod
+from tests.support.builders.objects import container, node, pod
 
 cards = st.fixed_dictionaries(
     {

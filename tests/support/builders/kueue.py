@@ -1,6 +1,6 @@
 """Builders for Kueue's objects."""
 
-from tests.support.objects import pod, with_meta, workload
+from tests.support.builders.objects import pod, with_meta, workload
 
 API = "kueue.x-k8s.io/v1beta2"
 QUEUE = "kueue.x-k8s.io/queue-name"

@@ -1,7 +1,19 @@
 """Incidents and their outcomes: what is supported, what is refuted, and words of the report. All are model-labelled."""
 
-from tests.support import incidents as i
-from tests.support.incidents import CUDA_OOM, END, GIB, KILLED, OOM_KILLED, SIZE, card, evidence, kernel, log, pod
+from tests.support.builders import incidents as i
+from tests.support.builders.incidents import (
+    CUDA_OOM,
+    END,
+    GIB,
+    KILLED,
+    OOM_KILLED,
+    SIZE,
+    card,
+    evidence,
+    kernel,
+    log,
+    pod,
+)
 
 AKS = {"kubernetes.azure.com/agentpool": "gpupool", "kubernetes.azure.com/dcgm-exporter": "enabled"}
 LOW_MEMORY = "The node was low on resource: memory. Container main was using 60Gi, request is 1Gi."

@@ -1,0 +1,1 @@
+"""Builders for Kubernetes objects, series of usage, and evidence folders."""

@@ -1,0 +1,1 @@
+"""Containers under the shim on the stand-in driver, with no cluster."""

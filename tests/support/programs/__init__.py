@@ -1,0 +1,1 @@
+"""Installs and runs other projects' programs: Helm, Prometheus, Kueue, autoscalers, and Kubernetes' own."""
