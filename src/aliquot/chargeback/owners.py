@@ -57,7 +57,7 @@ class Owners:
                     written = labels.get("owner_kind", "<none>")
                     owner = Name(name.namespace, _KINDS.get(written, written), labels.get("owner_name", ""))
                     owns = owner.kind != "<none>" and labels.get("owner_is_controller") != "false"
-                    found.setdefault(name, []).extend([owner] * owns)
+                    found.setdefault(name, []).extend([owner] if owns else [])
             for name, owners in found.items():
                 self._owners.setdefault(name, min(owners, default=None))
 

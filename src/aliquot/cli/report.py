@@ -82,7 +82,7 @@ def report(
 def _print_csv(result: "Report", by: str, currency: str | None) -> None:
     def text(cell: str) -> str:
         """Keep a spreadsheet from running a name as a formula."""
-        return "'" * cell.lstrip().startswith(_BEGINS_A_FORMULA) + printable(cell)
+        return ("'" if cell.lstrip().startswith(_BEGINS_A_FORMULA) else "") + printable(cell)
 
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow([by, *result.total._fields[1:], "currency"])

@@ -45,7 +45,8 @@ async def autoscalers(api: Api, survey: Survey) -> AsyncIterator[Finding]:
         findings += _node_groups(survey)
     for name, evidence in detected.items():
         is_hidden = name is Autoscaler.CLUSTER_AUTOSCALER and not programs
-        yield ok(f"found {name}, by {evidence}" + "; it has no pod here, so its flags are not checked" * is_hidden)
+        unchecked = "; it has no pod here, so its flags are not checked" if is_hidden else ""
+        yield ok(f"found {name}, by {evidence}{unchecked}")
     for finding in dict.fromkeys(findings):  # replicas have the same flags
         yield finding
     if not (detected or findings):

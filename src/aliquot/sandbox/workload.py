@@ -66,7 +66,7 @@ def _use(cuda: Cuda, card: int, memory_bytes: int, busy: float, code_mib: int, q
             if memory_bytes > CONTEXT_BYTES:
                 cuda.allocate(memory_bytes - CONTEXT_BYTES)
         except CudaError as error:
-            _say(f"card {card}: {error}{' (CUDA_ERROR_OUT_OF_MEMORY)' * (error.code == OUT_OF_MEMORY)}")
+            _say(f"card {card}: {error}{' (CUDA_ERROR_OUT_OF_MEMORY)' if error.code == OUT_OF_MEMORY else ''}")
         if busy:
             time.sleep(quiet_seconds)
             cuda.keep_busy(busy, until=lambda: False)

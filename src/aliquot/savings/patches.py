@@ -75,7 +75,7 @@ def as_patches(estimate: Estimate, objects: Objects, kubectl_flags: Sequence[str
             yield from (f"#   {line}" for line in lines)
             continue
         target = f"{owner.kind.lower()}.{owner.api_version.rpartition('/')[0]}".rstrip(".") + f"/{owner.name}"
-        flags = [f"--namespace={owner.namespace}", *kubectl_flags, *["--type=json"] * isinstance(body, list)]
+        flags = [f"--namespace={owner.namespace}", *kubectl_flags, *(["--type=json"] if isinstance(body, list) else [])]
         yield f"kubectl patch {shlex.join([target, *flags])} \"$@\" --patch-file=/dev/stdin <<'EOF'"
         yield from (*lines, "EOF")
 

@@ -47,7 +47,9 @@ def headline(estimate: Estimate) -> str:
     if not (saving := estimate.monthly_saving):
         return f"{cards} could be {after}, which frees {now - after}."
     is_partial = any(model.price is None and model.cards.right_sized < model.cards.now for model in estimate.models)
-    return f"{cards} could be {after}, which saves {'at least ' * is_partial}{money(estimate, saving)} a month."
+    return (
+        f"{cards} could be {after}, which saves {'at least ' if is_partial else ''}{money(estimate, saving)} a month."
+    )
 
 
 def basis(estimate: Estimate) -> Iterator[str]:

@@ -94,5 +94,5 @@ def _why_it_stays(pod: Pod) -> str:
         (pod.failures_left == 0, "would fail its Job"),
         (bool(pod.remote_containers), "uses a remote server"),
     )
-    otherwise = "shares a claim, or " * bool(pod.claims) + "has a replacement that Aliquot cannot count on"
+    otherwise = ("shares a claim, or " if pod.claims else "") + "has a replacement that Aliquot cannot count on"
     return next((text for holds, text in causes if holds), otherwise)

@@ -15,7 +15,7 @@ def describe_size(container: str, grants: tuple[Grant, ...]) -> str:
 
 def describe_growth_failure(pod: Pod, container: str, why: NoRoomToGrow | Unschedulable) -> str:
     if isinstance(why, Unschedulable):
-        return f"{why.reason}: {describe(pod, why)}{' more' * isinstance(why, OverLimit)}"
+        return f"{why.reason}: {describe(pod, why)}{' more' if isinstance(why, OverLimit) else ''}"
     card, asks = why.card, f"{why.reason}: container {container} asks for"
     if why.reason is Reason.GPU_EXCLUSIVE:
         return f"{asks} all the compute of {card.uuid}, which it shares with {plural(why.others.slots, 'container')}"
@@ -25,5 +25,5 @@ def describe_growth_failure(pod: Pod, container: str, why: NoRoomToGrow | Unsche
     else:
         unit, wanted, size, others, reserved = "%", why.wanted.cores, card.cores, why.others.cores, why.reserved.cores
     most = f"{asks} {wanted}{unit} of {card.uuid}, and can have at most {max(size - others, 0)}{unit}"
-    kept = f", and {reserved}{unit} is reserved for pods that wait" * (reserved > 0)
+    kept = f", and {reserved}{unit} is reserved for pods that wait" if reserved > 0 else ""
     return f"{most}: the card has {size}{unit}, other containers hold {others - max(reserved, 0)}{unit}{kept}"

@@ -36,7 +36,7 @@ def cards_with_noun(millionths: int, model: str = "") -> str:
 def duration(seconds: float) -> str:
     """Format a duration as a Queue would state it, such as 1h30m. From a minute on, seconds are left out."""
     hours, minutes = divmod(int(seconds) // 60, 60)
-    return f"{hours}h" * bool(hours) + f"{minutes}m" * bool(minutes) or f"{int(seconds)}s"
+    return (f"{hours}h" if hours else "") + (f"{minutes}m" if minutes else "") or f"{int(seconds)}s"
 
 
 def mig_suffix(profile: str) -> str:

@@ -8,8 +8,9 @@ from msgspec import structs
 
 from aliquot.cluster.messages.ceilings import describe_unapplied_ceiling
 from aliquot.cluster.messages.decisions import describe_devices
+from aliquot.cluster.messages.reasons.servers import describe_server
 from aliquot.cluster.messages.units import gpu_figures, model_figures, plural
-from aliquot.cluster.messages.unschedulable import describe, describe_server
+from aliquot.cluster.messages.unschedulable import describe
 from aliquot.cluster.plan.load import is_seen_live, load, ref_of
 from aliquot.cluster.sync.state import ClusterState
 from aliquot.cluster.usage.not_started import why_not_started

@@ -25,7 +25,7 @@ class Fault(NamedTuple):
 
 def causes_in(text: str) -> list[int | str]:
     """Read the agent's account of why a card is out of service. It is empty if that is no fault."""
-    causes: list[int | str] = [*map(int, _XID.findall(text)), *[_SILENT] * (_SILENT in text)]
+    causes: list[int | str] = [*map(int, _XID.findall(text)), *([_SILENT] if _SILENT in text else [])]
     need = re.search(r"the card needs [\w ]{1,60}", text)
     return causes or ([need[0]] if need else [])
 

@@ -101,12 +101,12 @@ def _judge_present_state(case: Case, finding: Finding, uuid: str) -> None:
     is_granted = bool(incident.pod and native.GRANTS in incident.pod.metadata.annotations)
     for card in (card for card in incident.node_cards if card.uuid == uuid and not card.healthy):
         for cause in causes_in(card.cause):
-            why = "the agent starts no container on such a card" * is_granted
+            why = "the agent starts no container on such a card" if is_granted else ""
             add(cause, f"the node lists the card as out of service ({quote(card.cause)})", why)
     started = case.agent.started
     for series in case.agent.read(Figure.XID_COUNT, uuid):
         if (count := series.samples[0]).value:
-            why = "the run began before that" * bool(start and started and started > start + 1)
+            why = "the run began before that" if start and started and started > start + 1 else ""
             add(_code(series, count), f"the agent has counted {count.value:.0f} since it started {when(started)}", why)
 
 

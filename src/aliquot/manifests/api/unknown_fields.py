@@ -26,7 +26,7 @@ class Checked(ApiStruct):
 
 def describe_unknown(fields: Sequence[str]) -> str:
     """Name unknown fields, for a sentence such as "its device gpu-0 has ..."."""
-    return f"the field{'s' * (len(fields) > 1)} {', '.join(fields)}, which Aliquot does not know"
+    return f"the field{'s' if len(fields) > 1 else ''} {', '.join(fields)}, which Aliquot does not know"
 
 
 def with_unknown_fields(document: Any, kind: type) -> Any:

@@ -22,7 +22,7 @@ def with_sharing(node: Node, annotations: Mapping[str, str]) -> Node:
     if shares:
         figures = " and ".join(f"{count} of {name}" for name, count in list(shares.items())[:4])
         cards = sum(not card.profile for card in node.cards)
-        known = f"{cards} card{'s' * (cards > 1)}" if cards else "its cards"
+        known = f"{cards} card{'s' if cards > 1 else ''}" if cards else "its cards"
         allocatable = {name: n for name, n in node.allocatable.items() if name not in shares}
         node = structs.replace(node, allocatable=allocatable, has_foreign_shares=True)
         return _closed(node, f"shares {known} as {figures}, which Aliquot cannot trace to a card")
