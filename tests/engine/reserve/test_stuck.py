@@ -32,6 +32,12 @@ def test_a_pod_is_waited_for_until_a_minute_after_its_deadline(seconds, reason):
     assert result.pending["p"]["reason"] == reason
 
 
+@pytest.mark.parametrize(("seconds", "evicted"), [(-20, ["low"]), (20, [])])
+def test_nobody_is_evicted_for_a_job_that_also_needs_the_card_of_an_overdue_pod(seconds, evicted):
+    cluster = [node_with(2), late(running("old", "n-0"), seconds), running("low", "n-1")]
+    assert list(plan(*cluster, asking("p", gpu=2, priority=9)).evicted) == evicted
+
+
 def test_a_pod_that_waits_is_told_of_the_stuck_pod():
     result = plan(node_with(1), late(running("old", "n-0"), 600), asking("p"))
     assert result.why("p").endswith("the most free is 0 MiB, on n; stuck terminating on n: default/old")

@@ -23,6 +23,7 @@ from aliquot.engine.placement.pod import (
 )
 from aliquot.engine.quota.limits import QuotaLimit
 from aliquot.engine.reserve.moves import reserve_replacements
+from aliquot.engine.reserve.stuck import waits_for_overdue_pod
 from aliquot.engine.state.job_info import rank
 from aliquot.engine.state.session import Session
 from aliquot.model.decisions import Eviction, EvictionReason
@@ -110,6 +111,8 @@ class Scenario:
         if len(victims := self.victims) > 1 or len(uids) != 1:
             Reprieve(session, uids, self.preemptors).run(victims, self._disruption)
         nominees = [session.pods[uid] for uid in sorted(uids)]
+        if self.victims and any(waits_for_overdue_pod(session, pod) for pod in nominees):
+            return False
         return self._action.is_fair(nominees, self.victims) and not self._is_taken_back(nominees)
 
     def _accept_if_last(self, pod: Pod) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import structs
 
 from aliquot.engine.capacity.arrays import Mask
+from aliquot.engine.reserve.blockers import blockers
 from aliquot.engine.state.session import Session
 from aliquot.model.pods import Pod, PodState
 
@@ -47,6 +48,17 @@ class StuckPods:
         """Yield the terminating pods that are stuck by now, for the caller to set again."""
         while (due := self.next_due) is not None and due <= self._session.time:
             yield self._session.pods[heapq.heappop(self._heap)[1]]
+
+
+def waits_for_overdue_pod(session: Session, nominee: Pod) -> bool:
+    """Whether a pod in the nominee's way is past its deadline, and so may be about to become stuck."""
+
+    def is_overdue(pod: Pod) -> bool:
+        return pod.leaves_by is not None and pod.leaves_by < session.time
+
+    return any(map(is_overdue, session.node_of(nominee).pods.values())) and any(
+        map(is_overdue, blockers(session, nominee))
+    )
 
 
 def nodes_for_victims(session: Session, allowed: Mask | None, *, preempts: bool) -> Iterator[Mask | None]:
