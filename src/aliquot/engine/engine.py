@@ -16,7 +16,7 @@ from aliquot.model.decisions import Decisions, EvictionPlan, IdleSpell
 from aliquot.model.devices import Pool, PoolId
 from aliquot.model.errors import PodError
 from aliquot.model.nodes import Node
-from aliquot.model.pods import Pod, PodState
+from aliquot.model.pods import SUCCEEDED, TERMINATING, Pod, PodState
 from aliquot.model.policy import EngineOptions
 from aliquot.model.queues import Amounts, DisruptionBudget, IdleHold, NamespaceQuota, Queue
 from aliquot.model.volumes import AttachLimits, Provisioner, Volume
@@ -62,7 +62,7 @@ class Engine:
 
     def set_pod(self, pod: Pod) -> None:
         """Add or update a pod. Setting an assumed pod as unbound gives its capacity back."""
-        if pod.state is PodState.TERMINATING:
+        if pod.state is TERMINATING:
             pod = self._cycle.stuck.observe(pod)
         before = self._session.pods.get(pod.uid)
         if pod.state.is_leaving and (before.gives_way_idle if before else self._session.idle.was_evicted_idle(pod)):
@@ -243,8 +243,8 @@ class Engine:
                 self._cycle.queue.mark_dirty(pod.job_key)
 
     def _count_in_mix(self, before: Pod | None, after: Pod | None) -> None:
-        old = before.shape if before and before.state is not PodState.SUCCEEDED else None
-        new = after.shape if after and after.state is not PodState.SUCCEEDED else None
+        old = before.shape if before and before.state is not SUCCEEDED else None
+        new = after.shape if after and after.state is not SUCCEEDED else None
         if old != new:
             if old is not None:
                 self._mix.count(old, -1)

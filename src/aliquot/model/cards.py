@@ -113,7 +113,7 @@ class Share(Struct, frozen=True, order=True, gc=False):
         if not self.portion:
             return self.memory_mib
         # A portion never rounds down to nothing: a limit of 0 means "no limit" to those who read it.
-        return max(card_mib * self.portion // WHOLE_PORTION, min(card_mib, 1))
+        return card_mib * self.portion // WHOLE_PORTION or min(card_mib, 1)
 
 
 WHOLE_CARD = Share(portion=WHOLE_PORTION, cores=ALL_CORES)
@@ -166,7 +166,7 @@ class Grant(Struct, frozen=True, gc=False):
     def share(self) -> Share:
         if self.uuid is None and self.index is None:
             return Share(portion=WHOLE_PORTION, profile=self.profile) if self.profile else WHOLE_CARD
-        return Share(self.memory_mib, cores=self.cores)
+        return Share(self.memory_mib, 0, self.cores)
 
 
 class CardUse(Struct, frozen=True, gc=False):

@@ -85,11 +85,15 @@ class PodState(IntEnum):
 
     @property
     def is_reservation(self) -> bool:
-        return self >= PodState.NOMINATED
+        return self >= NOMINATED
 
     @property
     def is_leaving(self) -> bool:
-        return self in (PodState.TERMINATING, PodState.STUCK)
+        return self is TERMINATING or self is STUCK
+
+
+# For code that runs for every pod. In Python 3.11, reading a member from its class costs as much as a call.
+PENDING, RUNNING, TERMINATING, STUCK, SUCCEEDED, NOMINATED, MOVED, RESERVED = PodState
 
 
 class Readiness(IntEnum):
@@ -276,7 +280,7 @@ class Pod(Struct, frozen=True, gc=False):
     def unplaced(self) -> "Pod":
         return structs.replace(
             self,
-            state=PodState.PENDING,
+            state=PENDING,
             node=None,
             card_uses=(),
             grants={},

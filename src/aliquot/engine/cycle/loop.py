@@ -10,6 +10,7 @@ A cycle may be limited in steps. docs/latency.md says what goes first then.
 import math
 from collections.abc import Callable, Container, Iterable
 from functools import partial
+from operator import attrgetter
 
 from msgspec import structs
 
@@ -38,10 +39,11 @@ from aliquot.engine.state.equivalence import equivalence_key
 from aliquot.engine.state.job_info import JobInfo
 from aliquot.engine.state.session import Session
 from aliquot.model.decisions import Decisions, EvictionPlan
-from aliquot.model.pods import Pod, PodState, Readiness, natural_sort_key
+from aliquot.model.pods import PENDING, Pod, PodState, Readiness, natural_sort_key
 from aliquot.model.policy import EngineOptions
 from aliquot.model.queues import NOTHING, IdleHold, Resource
 
+_CREATED, _FOREIGN_NODE = attrgetter("created"), attrgetter("foreign_nominated_node")
 _SHARES_RETRY_SECONDS = 1.0
 _REFUSED_VICTIM_SECONDS = 15.0
 _FAILED_EVICTION_BACKOFF_SECONDS = 2.0
@@ -172,9 +174,9 @@ class SchedulingCycle:
             self._scheduler.pods_placed([pod])
         if pod.is_foreign_nomination:
             self.reservations.add_foreign(pod)
-        elif pod.state is PodState.PENDING and (before is None or before.job_key != pod.job_key):
+        elif pod.state is PENDING and (before is None or before.job_key != pod.job_key):
             self.nominator.pod_arrived(pod)
-        if before is None and pod.nomination is not None and pod.state is PodState.PENDING and not pod.blocked:
+        if before is None and pod.nomination is not None and pod.state is PENDING and not pod.blocked:
             try:
                 self.nominator.adopt(pod)
             except Exception as error:
@@ -412,8 +414,8 @@ class SchedulingCycle:
             -job.priority,
             # Jobs below their minimum go first, then those at it, then those above.
             0 if not job.has_min_placed else 1 if job.size(spec.root, job.placed) <= spec.root.min_member else 2,
-            not any(pod.foreign_nominated_node for pod in pods),
-            spec.created if spec.created is not None else min((pod.created for pod in pods), default=0.0),
+            not any(map(_FOREIGN_NODE, pods)),
+            spec.created if spec.created is not None else min(map(_CREATED, pods)) if pods else 0.0,
             *natural_sort_key(spec.name or pods[0].key),
             key,
         )

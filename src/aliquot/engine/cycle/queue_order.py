@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable
+from itertools import chain, count
 
 from msgspec import Struct
 
@@ -9,6 +10,7 @@ from aliquot.engine.quota.quotas import Quotas, within
 from aliquot.model.queues import Amounts, Resource
 
 SortKey = tuple[object, ...]
+_Bound = tuple[int, int | None, int | None]  # a resource with its quota and entitlement, of which one is set
 _OUTSIDE_QUEUES: SortKey = (False, 2)  # after the queues that are within their entitlement, and before the others
 _URGENT = "\0urgent"  # stands for a queue's name
 
@@ -37,6 +39,7 @@ class QueueOrder:
         self._outdated: set[str | None] = set()
         self._shares_version = -1  # which also changes with the tree
         self._offers: dict[str | None, dict[str | None, tuple[SortKey, SortKey, QueuedJob]]] = {}  # by parent and child
+        self._bounds: dict[str, list[_Bound]] = {}  # by queue
 
     def set_head(self, line: str | None, head: QueuedJob | None) -> None:
         if head is None:
@@ -51,21 +54,23 @@ class QueueOrder:
         quotas = self._quotas
         if self._shares_version != quotas.shares_version:
             self._shares_version, self._offers, self._outdated = quotas.shares_version, {None: {}}, set(self._heads)
-        by_depth: list[set[str]] = [set() for _ in range(quotas.tree.depth)]
+            self._bounds.clear()
+        paths = []
         for line in self._outdated | quotas.recharged:
             if path := quotas.tree.path(line):
-                for depth, name in enumerate(reversed(path)):
-                    by_depth[depth].add(name)
+                paths.append(path)
             elif head := self._heads.get(line):
                 self._offers[None][line] = _OUTSIDE_QUEUES, head.sort_key, head
             else:
                 self._offers[None].pop(line, None)
         self._outdated.clear()
         quotas.recharged.clear()
-        for names in reversed(by_depth):
-            for name in names:
-                self._put_forward(name)
+        for name in paths[0] if len(paths) == 1 else sorted(set(chain(*paths)), key=self._depth, reverse=True):
+            self._put_forward(name)
         return min(self._offers[None].values())[-1]
+
+    def _depth(self, name: str) -> int:
+        return len(self._quotas.tree.paths[name])
 
     def _put_forward(self, name: str) -> None:
         """Offer the queue's own first job to its parent, or else the best of its children's."""
@@ -82,9 +87,11 @@ class QueueOrder:
         queue, usage = quotas.tree.queues[name], quotas.usage_by_queue[name]
         above_entitlement = above_quota = False
         ratio_after = ratio_now = 0.0  # of allocation to entitlement, for the resource where that is largest
-        for resource, entitlement in enumerate(quotas.entitlement(name)):
+        if (bounds := self._bounds.get(name)) is None:
+            each = zip(count(), quotas.quota(name), quotas.entitlement(name))
+            bounds = self._bounds[name] = [bound for bound in each if bound[1:] != (None, None)]
+        for resource, quota, entitlement in bounds:
             if after := (allocated := usage.allocated(resource)) + head.demand[resource]:
-                quota = queue.resources[resource].quota
                 above_quota |= quota is not None and after > quota
                 if entitlement is not None:
                     above_entitlement |= after > entitlement

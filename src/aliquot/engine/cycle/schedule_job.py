@@ -17,7 +17,7 @@ from aliquot.engine.reserve.nominations import Nominator
 from aliquot.engine.reserve.reservations import Reservations
 from aliquot.engine.state.job_info import JobInfo
 from aliquot.engine.state.session import Session
-from aliquot.model.pods import Pod, PodState
+from aliquot.model.pods import RUNNING, Pod, PodState
 from aliquot.model.queues import Amounts, Resource
 from aliquot.model.reservations import ReservationKind
 
@@ -105,7 +105,7 @@ class JobScheduler:
     def _place_next(self, job: JobInfo, state: PodState, allowed: Mask | None = None) -> list[Pod]:
         """Place the job's next step without evicting, and return its pods."""
         session = self._session
-        if len(job.pods) == 1 and not job.spec.root.is_gang:  # the commonest job, which needs no statement
+        if len(job.pods) == 1 and not job.is_gang:  # the commonest job, which needs no statement
             if not ((pending := job.next_pods()) and place_pod(session, pending[0], allowed, state)):
                 return []
             pods = list(job.pods.values())
@@ -120,9 +120,9 @@ class JobScheduler:
 
     def _allocate(self, job: JobInfo, allowed: Mask | None = None) -> bool:
         # While some of a gang is only nominated, the rest must not start ahead of it.
-        if job.spec.root.is_gang and sum(job.placed.values()) > sum(job.running.values()):
+        if job.is_gang and sum(job.placed.values()) > sum(job.running.values()):
             return False
-        pods = self._place_next(job, PodState.RUNNING, allowed)
+        pods = self._place_next(job, RUNNING, allowed)
         self._decisions.assume(pods)
         return bool(pods)
 

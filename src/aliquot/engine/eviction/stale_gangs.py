@@ -18,7 +18,7 @@ class StaleGangs:
 
         The clock stops only once the gang is seen whole, or Bindings that keep failing would keep resetting it.
         """
-        if not job.spec.root.is_gang:
+        if not job.is_gang:
             return False
         if not job.is_stale:
             if job.key in self._since and self._disruption.are_confirmed(job.pods):

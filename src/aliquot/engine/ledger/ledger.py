@@ -9,6 +9,7 @@ what is free both then and at this moment, so a pod placed in it takes nothing t
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import add, attrgetter, sub
 
 import numpy as np
 from msgspec import structs
@@ -21,11 +22,11 @@ from aliquot.engine.ledger.card_inference import infer_cards, named_loads
 from aliquot.engine.quota.charges import Charge, Models, charge_for
 from aliquot.model.cards import MILLION, Card, CardKind, CardMode, Load, Loads
 from aliquot.model.nodes import CPU, MEMORY, Node, PluginCapability
-from aliquot.model.pods import Pod, PodState, Shape
+from aliquot.model.pods import RUNNING, STUCK, TERMINATING, Pod, PodState, Shape
 from aliquot.model.queues import Amounts
 
 _NO_LOAD = Load()
-_RUNNING, _STUCK, _TERMINATING = PodState.RUNNING, PodState.STUCK, PodState.TERMINATING
+_CLAIM_KEY, _MODE = attrgetter("claim_key"), attrgetter("mode")
 
 
 def claimed_load(card: Card, millionths: int) -> Load:
@@ -66,9 +67,7 @@ class NodeInfo:
         self._claims = claims
         self.row = -1
         self.pods: dict[str, Pod] = {}
-        self.loads: dict[str, Loads] = {}  # by pod UID
-        self._is_inferring = False  # some pod does not name its cards, so any change may move it to others
-        self._recompute()
+        self._clear()
 
     def soon(self) -> NodeUsage:
         return self._with_claims(self._running_and(self._reserved, self._reserved), self._claims.soon)
@@ -80,6 +79,8 @@ class NodeInfo:
         return self._running.used[position].plus(self._reserved.used[position])
 
     def now(self) -> NodeUsage:
+        if not (self._reserved.pods or self._terminating.pods or self.is_claimable):
+            return self._running.requested, self._running.used
         reserved = self._reserved_less_overlap() if self._reserved.pods else self._reserved
         usage = self._running_and(reserved, self._terminating)
         return self._with_claims(usage, self._claims.soon, self._claims.actual)
@@ -92,7 +93,7 @@ class NodeInfo:
         return [
             pod
             for pod in self.pods.values()
-            if pod.state is _RUNNING
+            if pod.state is RUNNING
             and (
                 any(amount > left.get(name, amount) for name, amount in pod.resources)
                 or any(not wanted.used[at].plus(load).fits(self.cards[at]) for at, load in self.loads[pod.uid].items())
@@ -130,8 +131,8 @@ class NodeInfo:
 
     def set_node(self, node: Node | None, row: int) -> None:
         self.node, self.row, self.cards = node, row, node.cards if node else ()
-        self.is_server = CardMode.REMOTE in [card.mode for card in self.cards]
-        self.is_claimable = any(card.claim_key for card in self.cards)
+        self.is_server = CardMode.REMOTE in map(_MODE, self.cards)
+        self.is_claimable = any(map(_CLAIM_KEY, self.cards))
         self._recompute()
 
     def reinfer_cards(self) -> bool:
@@ -192,15 +193,15 @@ class NodeInfo:
         return totals
 
     def _as_counted(self, pod: Pod) -> Pod:
-        return structs.replace(pod, card_uses=()) if pod.waits_for_grant_on(self.node) else pod
+        return structs.replace(pod, card_uses=()) if pod.lacks_grant and pod.waits_for_grant_on(self.node) else pod
 
     def _with_claims(self, usage: NodeUsage, *views: Counters) -> NodeUsage:
         return (usage[0], list(map(Load.plus, usage[1], self.claimed(*views)))) if self.is_claimable else usage
 
     def _totals_for(self, pod: Pod) -> _Totals:
-        if pod.state is _RUNNING or pod.state is _STUCK:
+        if pod.state is RUNNING or pod.state is STUCK:
             return self._running
-        return self._terminating if pod.state is _TERMINATING else self._reserved
+        return self._terminating if pod.state is TERMINATING else self._reserved
 
     def _running_and(self, one: _Totals, other: _Totals) -> NodeUsage:
         """Return the usage of the running pods, plus the larger of two other totals."""
@@ -213,14 +214,19 @@ class NodeInfo:
         extra = one.used if one is other else [Load(*map(max, a, b)) for a, b in zip(one.used, other.used, strict=True)]
         return requested, list(map(Load.plus, running.used, extra))
 
+    def _clear(self) -> None:
+        count = len(self.cards)
+        self._running, self._terminating, self._reserved = _Totals(count), _Totals(count), _Totals(count)
+        self.loads: dict[str, Loads] = {}  # by pod UID
+        self._is_inferring = False  # some pod does not name its cards, so any change may move it to others
+
     def _recompute(self) -> None:
         """Rebuild every load and total. Bound pods come first, so that no reservation moves their inferred cards."""
-        cards, counted = self.cards, list(map(self._as_counted, self.pods.values()))
-        self._is_inferring = any(named_loads(cards, pod) is None for pod in counted)
-        self._running, self._terminating, self._reserved = _Totals(len(cards)), _Totals(len(cards)), _Totals(len(cards))
-        self.loads = {}
+        self._clear()
         if not self.pods:
             return
+        cards, counted = self.cards, list(map(self._as_counted, self.pods.values()))
+        self._is_inferring = any(named_loads(cards, pod) is None for pod in counted)
         for reserved in (False, True):
             pods = [pod for pod in counted if pod.state.is_reservation == reserved]
             claims = self._claims.soon if reserved else self._claims.actual
@@ -340,7 +346,7 @@ class Ledger:
                 self.kinds = frozenset(+self._kind_counts)
         if node.ready:
             supply = (layout.supply, node.allocatable.get(CPU, 0), node.allocatable.get(MEMORY, 0))
-            self.supply = tuple(total + times * amount for total, amount in zip(self.supply, supply, strict=True))
+            self.supply = tuple(map(add if times > 0 else sub, self.supply, supply))
             self._on_supply(layout.supply_by_model, times)
 
     def _publish(self, name: str, info: NodeInfo, recharged: Iterable[Pod]) -> None:

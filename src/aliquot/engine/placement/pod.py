@@ -15,7 +15,7 @@ from aliquot.engine.state.session import Session
 from aliquot.model.cards import WHOLE_CARD, Card, Load, Share
 from aliquot.model.claims import Allocation, ClaimSpec
 from aliquot.model.nodes import Node
-from aliquot.model.pods import Pod, PodState, Shape
+from aliquot.model.pods import RUNNING, Pod, PodState, Shape
 from aliquot.model.queues import Resource
 from aliquot.model.selectors import matches_node_terms
 from aliquot.model.unschedulable import PodProblem, Reason, SelectorFailure, Unschedulable
@@ -26,9 +26,9 @@ def place_pod(session: Session, pod: Pod, allowed: Mask | None, state: PodState)
 
     As RUNNING it takes capacity that is free now; in any other state, capacity that is free soon.
     """
-    now = state is PodState.RUNNING
     if not session.quotas.has_limit_for(pod):
         return place_ignoring_quota(session, pod, session.shape_of(pod), allowed, state)
+    now = state is RUNNING
     shape = within_quota(session, pod, now=now)
     with session.statement() as statement:
         # `within_quota` assumes one kind of card, so the charge for the cards really chosen is checked too.
@@ -41,10 +41,11 @@ def place_ignoring_quota(session: Session, pod: Pod, shape: Shape, allowed: Mask
     """`place_pod` without its limits. `shape` is `session.shape_of(pod)`, or what `within_quota` narrows it to."""
     if session.quotas.tree.unschedulable(pod.job.queue) or (pod.claims and claim_failure(session, pod)):
         return False
-    now = state is PodState.RUNNING
-    selection, view = (session.select_now, View.NOW) if now else (session.select_soon, View.SOON)
+    now = state is RUNNING
+    selection = session.select_now if now else session.select_soon
     allowed = session.ledger.accepting(shape, allowed) if now else allowed
-    allowed = feasible_nodes(session, pod, allowed, view)
+    if session.inter_pod.applies_to(pod):
+        allowed = feasible_nodes(session, pod, allowed, View.NOW if now else View.SOON)
     preference = session.inter_pod.preference_scores(pod)
     if session.quotas.models:
         preference = _borrowed_last(session, pod, preference)

@@ -20,7 +20,7 @@ from aliquot.model.cards import (
     suits,
 )
 from aliquot.model.nodes import CPU, MEMORY
-from aliquot.model.pods import Pod, PodState, Shape, added
+from aliquot.model.pods import MOVED, NOMINATED, PENDING, RUNNING, Pod, PodState, Shape, added
 from aliquot.model.queues import Resource
 from aliquot.model.selectors import model_matches, on_model
 
@@ -33,7 +33,6 @@ FIGURES = CORES + 1
 
 Models = tuple[tuple[str, int], ...]
 _STATES = range(len(PodState))
-_RUNNING, _NOMINATED, _MOVED = PodState.RUNNING, PodState.NOMINATED, PodState.MOVED
 
 
 class Charge(Struct, frozen=True, gc=False):
@@ -53,9 +52,10 @@ def charge_for(pod: Pod, cards: Sequence[Card], loads: Loads) -> Charge:
     models = []
     gpu = mib = cores = 0
     for at, load in loads.items():
-        models.append((cards[at].model, cost := card_cost(cards[at], load)))
+        card = cards[at]
+        models.append((card.model, cost := card_cost(card, load)))
         gpu += cost
-        if not cards[at].resource:  # a namespace's quota names NVIDIA's memory and compute
+        if not card.resource:  # a namespace's quota names NVIDIA's memory and compute
             mib += load.memory_mib
             cores += load.cores
     return _charge(pod, tuple(models), gpu, mib, cores)
@@ -148,11 +148,14 @@ def made_non_preemptible(charge: Charge, gpu: int) -> Charge:
 class QuotaUsage:
     """The sum of the charges of a queue or a namespace, by the state of their pods."""
 
-    __slots__ = ("_parent", "figures", "models", "not_demand", "recreated")
+    __slots__ = ("_parent", "_width", "figures", "models", "not_demand", "recreated")
 
-    def __init__(self, parent: "QuotaUsage | None" = None, *, by_model: bool = False) -> None:
+    def __init__(
+        self, parent: "QuotaUsage | None" = None, *, by_model: bool = False, of_namespace: bool = False
+    ) -> None:
         self._parent = parent
-        self.figures = [[0] * FIGURES for _ in _STATES]
+        self._width = FIGURES if of_namespace else MIB  # no queue has a limit on the figures from there on
+        self.figures = [[0] * self._width for _ in _STATES]
         self.models: list[defaultdict[str, int]] = [defaultdict(int) for _ in _STATES if by_model]
         self.recreated = [0] * len(Resource)  # of the victims whose replacements are awaited
         self.not_demand = [0] * len(Resource)  # of the pending pods that could not run on the idle cluster
@@ -160,17 +163,17 @@ class QuotaUsage:
     def allocated(self, at: int) -> int:
         """Return one figure as it will be once the terminating pods are gone and the nominated ones run."""
         figures = self.figures
-        return figures[_RUNNING][at] + figures[_NOMINATED][at] + figures[_MOVED][at]
+        return figures[RUNNING][at] + figures[NOMINATED][at] + figures[MOVED][at]
 
     def requested(self, at: int) -> int:
-        return self.allocated(at) + self.figures[PodState.PENDING][at]
+        return self.allocated(at) + self.figures[PENDING][at]
 
     def demand(self, at: int) -> int:
         return self.requested(at) - self.not_demand[at] + self.recreated[at]
 
     def add(self, charge: Charge, times: int) -> None:
         """Add a charge here and in every ancestor, or subtract it if `times` is -1."""
-        state, changes = charge.state, _changes(charge.figures, times)
+        state, changes = charge.state, _changes(charge.figures, self._width, times)
         usage: QuotaUsage | None = self
         while usage is not None:
             figures = usage.figures[state]
@@ -185,5 +188,5 @@ class QuotaUsage:
 
 
 @lru_cache(maxsize=4096)
-def _changes(figures: tuple[int, ...], times: int) -> list[tuple[int, int]]:
-    return [(at, times * amount) for at, amount in enumerate(figures) if amount]
+def _changes(figures: tuple[int, ...], width: int, times: int) -> list[tuple[int, int]]:
+    return [(at, times * amount) for at, amount in enumerate(figures[:width]) if amount]

@@ -23,7 +23,7 @@ def fair_shares(amount: int, queues: Sequence[QueueDemand], unit: int) -> list[i
     The queues that are rounded divide what the exact shares of the others leave, with the surplus in whole `unit`s.
     So rounding moves a share only between those.
     """
-    queues = [q._replace(quota=amount) if q.quota is None else q for q in queues]
+    queues = [QueueDemand(amount, *q[1:]) if q.quota is None else q for q in queues]
     rounded = [at for at, q in enumerate(queues) if q.is_rounded]
     if len(rounded) == len(queues):
         return _divide(amount, queues, unit)
@@ -43,6 +43,8 @@ def _divide(amount: int, queues: Sequence[QueueDemand], unit: int | None) -> lis
     """
     shares = [min(q.quota or 0, q.demand) for q in queues]
     surplus, step = amount - sum(shares), unit or 1
+    if surplus <= 0 or shares == [q.demand for q in queues]:
+        return shares
     remainders: dict[int, Fraction] = {}
     priorities = sorted({q.priority for q in queues}, reverse=True)
     for priority in priorities:

@@ -26,7 +26,6 @@ class QueueTree:
             for name in valid:
                 self.paths[name] = (name, *self.path(parent))
             reached += valid
-        self.depth = max(map(len, self.paths.values()), default=1)
         self.idle_policies: dict[str | None, IdlePolicy] = {}  # of each queue that has one, or inherits one
         for name in self.paths:
             policy = queues[name].idle or self.idle_policies.get(queues[name].parent)

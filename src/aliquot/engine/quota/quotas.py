@@ -93,8 +93,9 @@ class Quotas:
         if uid in self.not_demand:
             self._leave_out(before, -1)
             self._leave_out(charge, 1)
-        for model, quotas in self.models.items():
-            quotas.charge(uid, charge and on_one_model(charge, model))
+        if self.models:
+            for model, quotas in self.models.items():
+                quotas.charge(uid, charge and on_one_model(charge, model))
 
     def set_demand(self, uid: str, counts: bool) -> None:
         """Say whether a pod counts as its queue's demand while it is pending."""
@@ -186,14 +187,14 @@ class Quotas:
 
     def _fair_shares(self, supply: Amounts, *, exact: bool = False) -> dict[str, Amounts]:
         tree = self.tree
-        total = tuple(max(supply[r] - self._outside.allocated(r), 0) for r in Resource)
+        total = tuple(max(supply[r] - self._outside.allocated(r), 0) for r in _RESOURCES)
         shares: dict[str | None, Amounts] = {None: total}
         for parent, names in tree.children.items():
             if names:
                 queues = sorted((tree.queues[name] for name in names), key=lambda queue: (queue.created, queue.name))
                 columns = [
-                    fair_shares(shares[parent][r], [self._demand(q, r, exact=exact) for q in queues], _UNITS[r])
-                    for r in Resource
+                    fair_shares(shares[parent][r], [self._demand(q, r, exact=exact) for q in queues], unit)
+                    for r, unit in _UNITS.items()
                 ]
                 shares.update(zip((queue.name for queue in queues), zip(*columns, strict=True), strict=True))
         return {name: shares[name] for name in tree.paths}
@@ -272,7 +273,7 @@ class Quotas:
             self.usage_by_queue[name] = QuotaUsage(parent, by_model=bool(queue.model_limits))
         self.recharged: set[str | None] = set()  # the queues whose pods' charges have changed; the reader empties it
         self._outside = QuotaUsage()  # pods in no queue, or in an invalid one
-        self._namespaces = {name: QuotaUsage() for name in self._namespace_quotas}
+        self._namespaces = {name: QuotaUsage(of_namespace=True) for name in self._namespace_quotas}
         self._model_quotas = ModelQuotas(self.tree, self._supply_by_model)
         self.models = {name: self._division(name, queues) for name, queues in self._model_quotas.queues_by_model()}
         self._forget_limits()
@@ -304,9 +305,11 @@ class Quotas:
                     self.usage_by_queue[name].not_demand[resource] += times * charge.figures[resource]
 
     def _add(self, charge: Charge, times: int) -> None:
-        self.usage_by_queue.get(charge.queue or "", self._outside).add(charge, times)
-        if charge.queue in self.usage_by_queue:
+        if usage := self.usage_by_queue.get(charge.queue or ""):
+            usage.add(charge, times)
             self.recharged.add(charge.queue)
+        else:
+            self._outside.add(charge, times)
         if charge.namespace in self._namespaces:
             self._namespaces[charge.namespace].add(charge, times)
         if self.models:

@@ -7,7 +7,7 @@ from typing import TypeVar
 from aliquot.engine.reserve.idle_fit import IdleFit
 from aliquot.engine.state.job_info import JobInfo
 from aliquot.engine.state.session import Session
-from aliquot.model.pods import Pod, PodState
+from aliquot.model.pods import PENDING, Pod
 
 _Subject = TypeVar("_Subject", Pod, JobInfo)
 
@@ -46,7 +46,7 @@ class Demand:
         changed, pods = session.pop_changed(), session.pods
         if self._limits_version != session.quotas.limits_version:
             self._limits_version = session.quotas.limits_version
-            changed = changed | dict.fromkeys([*self._class_of, *session.in_state[PodState.PENDING]])
+            changed = changed | dict.fromkeys([*self._class_of, *session.in_state[PENDING]])
             self._nodes_version = -1
         gangs, self._regrouping = self._regrouping, set()
         moved = []
@@ -70,19 +70,17 @@ class Demand:
         for key in sorted(gangs):
             moved += self._judge_gang(key)
         for uid in moved:
-            session.quotas.set_demand(uid, self._counts(uid))
+            session.quotas.set_demand(uid, uid not in self._class_of or self._counts(uid))
         session.pop_changed()  # the trial placements, all undone
 
     def _counts(self, uid: str) -> bool:
-        if (members := self._class_of.get(uid)) is None:
-            return True
         pod = self._session.pods[uid]
-        return members.fits and pod.sub_group not in self._gangs.get(pod.job_key, ())
+        return self._class_of[uid].fits and pod.sub_group not in self._gangs.get(pod.job_key, ())
 
     def _classify(self, uid: str, pod: Pod | None) -> None:
         """Move the pod to its class, or out of all if it is not charged to a queue as pending."""
         before, members = self._class_of.pop(uid, None), None
-        is_pending = pod is not None and pod.state is PodState.PENDING and pod.blocked is None
+        is_pending = pod is not None and pod.state is PENDING and pod.blocked is None
         if pod is not None and is_pending and pod.job.queue in self._session.quotas.usage_by_queue:
             if (members := self._classes.get(key := self._idle_fit.equivalence_key(pod))) is None:
                 members = self._classes[key] = _PodClass(key, _fits(self._idle_fit.pod_fits, pod))
@@ -102,7 +100,7 @@ class Demand:
         job, before = self._session.jobs.get(key), self._gangs.pop(key, frozenset())
         if job is None:
             return ()
-        if job.spec.root.is_gang and job.has_pending and job.spec.queue in self._session.quotas.usage_by_queue:
+        if job.is_gang and job.has_pending and job.spec.queue in self._session.quotas.usage_by_queue:
             self._gangs[key] = self._left_out(job)
         return job.pods if self._gangs.get(key, frozenset()) != before else ()
 

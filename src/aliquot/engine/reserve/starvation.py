@@ -85,17 +85,13 @@ class StarvationGuard:
         self._backoff = backoff
         self._wake_at = wake_at
         self._wait_seconds = wait_seconds  # before a job reserves
+        self.holder: str | None = None  # the key of the job that has the reservation
         self._holding: _Holding | None = None
         self._lapses: dict[str, _Lapses] = {}  # by job
         self._searched_in_vain: dict[str, tuple[float, int]] = {}  # by job: when, and how many pods it had
         self._ignores_priority = False  # for the one turn that follows a job's repeated lapse
         self._paused_until = -math.inf
         self._next_due = -math.inf  # the earliest time at which a job that was refused may reserve
-
-    @property
-    def holder(self) -> str | None:
-        """The key of the job that has the reservation."""
-        return self._holding.reservation.owner if self._holding else None
 
     def suspended(self) -> AbstractContextManager[None]:
         """Free the reserved capacity for the length of a `with` block."""
@@ -134,7 +130,7 @@ class StarvationGuard:
             return
         self._release()
         reservation = self._reservations.add(Reservation(Kind.STARVATION, job.key, []))
-        self._holding = _Holding(reservation, place, session.time)
+        self.holder, self._holding = reservation.owner, _Holding(reservation, place, session.time)
         self._note_search(job, self._holding)
         self._begin_term(self._holding)
         self._hold(job, self._holding)
@@ -208,7 +204,7 @@ class StarvationGuard:
     def _release(self) -> None:
         if self._holding:
             self._reservations.release(self._holding.reservation)
-            self._holding = None
+            self.holder = self._holding = None
 
     def _lapses_of(self, job: str) -> _Lapses:
         return self._lapses.get(job) or _Lapses()

@@ -54,9 +54,11 @@ class NodeChoice(Struct, frozen=True, gc=False):
 class NodeSelection:
     """Selects nodes in one view of the ledger, `now` or `soon`."""
 
-    def __init__(self, ledger: Ledger, claims: ClaimTracker, policy: Policy, *, now: bool) -> None:
+    def __init__(
+        self, ledger: Ledger, claims: ClaimTracker, filters: StaticFilters, policy: Policy, *, now: bool
+    ) -> None:
         self._arrays = arrays = ledger.now if now else ledger.soon
-        self.static_filters = StaticFilters(arrays)
+        self.static_filters = filters
         self.claims = claims
         self._ledger = ledger
         self._is_now = now

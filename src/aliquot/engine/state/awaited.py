@@ -7,7 +7,7 @@ from operator import attrgetter
 from msgspec import structs
 
 from aliquot.engine.quota.quotas import Quotas
-from aliquot.model.pods import Pod, PodState
+from aliquot.model.pods import TERMINATING, Pod, PodState
 
 REPLACEMENT_SECONDS = 120.0  # how long a replacement is awaited once its victim is gone
 
@@ -55,11 +55,11 @@ class AwaitedVictims:
         """Take note of a pod that the API server shows, and return it marked if it is a victim that is awaited."""
         if pod.uid in self._gone:
             self._release(self._gone[pod.uid][0])
-        if pod.state is not PodState.TERMINATING:
+        if pod.state is not TERMINATING:
             if self._by_owner and (before is None or before.blocked):
                 self._match(pod, lambda victim: victim.uid not in self._found)
             return pod
-        if before is not None and before.state is PodState.TERMINATING:
+        if before is not None and before.state is TERMINATING:
             return structs.replace(pod, will_be_recreated=before.will_be_recreated)
         if pod.evicted_at is None or pod.job.queue is None or not pod.evictable:
             return pod

@@ -5,13 +5,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from aliquot.model.jobs import Disruption, Job, SubGroup
-from aliquot.model.pods import Pod, PodState, natural_sort_key
+from aliquot.model.pods import PENDING, RUNNING, STUCK, SUCCEEDED, TERMINATING, Pod, PodState, natural_sort_key
 
 _Rank = tuple[int, float, tuple[str, str], str]
 _Counts = Mapping[str, int]  # pods by the name of their sub-group
 _NO_PODS: _Counts = {}
-_PENDING, _RUNNING = PodState.PENDING, PodState.RUNNING
-_LEAVING, _SUCCEEDED = (PodState.TERMINATING, PodState.STUCK), PodState.SUCCEEDED
+_NO_JOB = Job()
 
 
 def rank(pod: Pod) -> _Rank:
@@ -24,13 +23,32 @@ def _pending_key(pod: Pod) -> _Rank:
     return rank(pod) if pod.job.key else (0, 0.0, ("", ""), pod.uid)
 
 
+def _precedence(terms: tuple[int, Job]) -> tuple[int, bool, str]:
+    """Where a job's pods disagree, those with the highest priority speak for it, and then those with a topology."""
+    priority, spec = terms
+    return priority, spec.root.has_topology, repr(spec)
+
+
 class JobInfo:
     """One job's pods. A job is scheduled in steps: first its whole minimum, then one pod or sub-group at a time."""
 
-    __slots__ = ("_existing", "_leading", "_pending", "_specs", "_succeeded", "key", "placed", "pods", "running")
+    __slots__ = (
+        "_existing",
+        "_pending",
+        "_specs",
+        "_succeeded",
+        "is_gang",
+        "key",
+        "placed",
+        "pods",
+        "priority",
+        "running",
+        "spec",
+    )
 
     def __init__(self, key: str) -> None:
         self.key = key
+        self.priority, self.spec, self.is_gang = 0, _NO_JOB, False  # by its pods' `_precedence`
         self.pods: dict[str, Pod] = {}
         # The next five are by the name of the sub-group.
         self.running: dict[str, int] = {}
@@ -39,15 +57,6 @@ class JobInfo:
         self._existing: dict[str, int] = {}  # in any state but that; not for the unnamed root
         self._pending: dict[str, list[_Rank]] = {}  # sorted, and without the blocked pods
         self._specs: dict[tuple[int, Job], int] = {}  # how many pods give each priority and spec
-        self._leading: tuple[int, Job] | None = None
-
-    @property
-    def spec(self) -> Job:
-        return (self._leading or self._leading_spec())[1]
-
-    @property
-    def priority(self) -> int:
-        return (self._leading or self._leading_spec())[0]
 
     @property
     def has_pending(self) -> bool:
@@ -66,30 +75,35 @@ class JobInfo:
 
     def count(self, pod: Pod, times: int) -> None:
         """Add a pod, or with -1 remove it."""
+        specs, terms, state, group = self._specs, (pod.priority, pod.job), pod.state, pod.sub_group
+        seen = specs.get(terms, 0)
         if times > 0:
             self.pods[pod.uid] = pod
+            if not seen:
+                self._follow(max(terms, (self.priority, self.spec), key=_precedence) if specs else terms)
+            specs[terms] = seen + 1
         else:
             del self.pods[pod.uid]
-        spec = pod.priority, pod.job
-        if seen := self._specs.get(spec, 0) + times:
-            self._specs[spec] = seen
-        else:
-            del self._specs[spec]
-        self._leading = spec if seen and len(self._specs) == 1 else None
-        if pod.sub_group and pod.state is not _SUCCEEDED:
-            self._existing[pod.sub_group] = self._existing.get(pod.sub_group, 0) + times
-        if pod.state is _PENDING:
+            if seen > 1:
+                specs[terms] = seen - 1
+            else:
+                del specs[terms]
+                if specs and terms == (self.priority, self.spec):
+                    self._follow(max(specs, key=_precedence))
+        if group and state is not SUCCEEDED:
+            self._existing[group] = self._existing.get(group, 0) + times
+        if state is PENDING:
             if pod.blocked is None:
-                keys = self._pending.setdefault(pod.sub_group, [])
+                keys = self._pending.setdefault(group, [])
                 if times > 0:
                     insort(keys, _pending_key(pod))
                 else:
                     del keys[bisect_left(keys, _pending_key(pod)) if len(keys) > 1 else 0]
-        elif pod.state is _SUCCEEDED:
-            self._succeeded[pod.sub_group] = self._succeeded.get(pod.sub_group, 0) + times
-        elif pod.state not in _LEAVING:
-            self.placed[pod.sub_group] = self.placed.get(pod.sub_group, 0) + times
-            self.running[pod.sub_group] = self.running.get(pod.sub_group, 0) + (times if pod.state is _RUNNING else 0)
+        elif state is SUCCEEDED:
+            self._succeeded[group] = self._succeeded.get(group, 0) + times
+        elif state is not TERMINATING and state is not STUCK:
+            self.placed[group] = self.placed.get(group, 0) + times
+            self.running[group] = self.running.get(group, 0) + (times if state is RUNNING else 0)
 
     def pending(self, group: SubGroup) -> Iterator[Pod]:
         """The sub-group's pods that can be tried, by rank. The caller may place each pod as it is given."""
@@ -125,14 +139,15 @@ class JobInfo:
 
     def minimum(self, group: SubGroup) -> tuple[int, int]:
         """How many pods, and how many whole children, the sub-group needs at present."""
-        if self.has_only_its_leader(group):
+        if group.cards_with_followers is not None and self.has_only_its_leader(group):
             return 1, min(group.min_sub_groups, 1)
         return group.min_member, group.min_sub_groups
 
     def has_min_members(self, group: SubGroup, counts: _Counts, less: _Counts = _NO_PODS) -> bool:
-        whole = sum(self.has_min_members(child, counts, less) for child in group.sub_groups) if group.sub_groups else 0
         pods, children = self.minimum(group)
-        return whole >= children and self.size(group, counts, less) >= pods
+        if self.size(group, counts, less) < pods:
+            return False
+        return not children or sum(self.has_min_members(child, counts, less) for child in group.sub_groups) >= children
 
     def placed_or_pending(self) -> _Counts:
         names = {*self.placed, *self._pending}
@@ -140,7 +155,8 @@ class JobInfo:
 
     def next_pods(self) -> list[Pod]:
         """The pods that must be placed together for the job to take its next step."""
-        if not (root := self.spec.root).is_gang:
+        root = self.spec.root
+        if not self.is_gang:
             return [self.pods[keys[0][-1]]] if (keys := self._pending.get(root.name)) else []
         return self._pods_for_minimum(root) or self._pods_beyond_minimum(root)
 
@@ -187,12 +203,14 @@ class JobInfo:
     def _pods_for_minimum(self, group: SubGroup) -> list[Pod]:
         if self.has_min_members(group, self.placed):
             return []
+        members, children = self.minimum(group)
+        missing = members - self.size(group, self.placed)
+        if not group.sub_groups:
+            return [self.pods[key[-1]] for key in self._pending.get(group.name, [])[: max(missing, 0)]]
         existing = self.placed_or_pending()
         complete = [child for child in self.open_sub_groups(group) if self.has_min_members(child, existing)]
         complete.sort(key=lambda child: not self.has_min_members(child, self.placed))
-        members, children = self.minimum(group)
         pods = {pod.uid: pod for child in complete[:children] for pod in self._pods_for_minimum(child)}
-        missing = members - self.size(group, self.placed)
         for pod in self.pending(group):
             if len(pods) >= missing:
                 break
@@ -207,7 +225,7 @@ class JobInfo:
         )
         return next(filter(None, steps), [])
 
-    def _leading_spec(self) -> tuple[int, Job]:
-        """Where a gang's pods disagree, the priority and spec of those with the highest priority, then a topology."""
-        self._leading = max(self._specs, key=lambda spec: (spec[0], spec[1].root.has_topology, repr(spec[1])))
-        return self._leading
+    def _follow(self, terms: tuple[int, Job]) -> None:
+        self.priority, spec = terms
+        if spec is not self.spec:
+            self.spec, self.is_gang = spec, spec.root.is_gang

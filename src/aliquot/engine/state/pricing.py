@@ -1,7 +1,7 @@
 """What pods and claims cost their queues: the charge for what is held, and the price of what is waited for."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from msgspec import structs
 
@@ -22,7 +22,7 @@ from aliquot.engine.quota.charges import (
 from aliquot.engine.quota.quotas import Quotas
 from aliquot.engine.state.model_choices import ModelChoices
 from aliquot.model.pods import Pod, PodState
-from aliquot.model.queues import Amounts, Resource
+from aliquot.model.queues import NOTHING, Amounts
 
 
 class Pricing:
@@ -80,8 +80,10 @@ class Pricing:
     def charge_pending(self, pod: Pod) -> None:
         if pod.job.queue is not None and pod.blocked is None:
             self._priced_on.add(self._hardware)
-            with suppress(Exception):  # it is raised again when the pod's job is queued, which parks the pod
+            try:
                 self._quotas.charge(pod.uid, self.price(pod))
+            except Exception:  # it is raised again when the pod's job is queued, which parks the pod
+                return
 
     def charge_unpaid(self, claim: ClaimInfo) -> None:
         """Charge a claim that no pod pays for to a queue, since it still holds its cards."""
@@ -163,4 +165,4 @@ def charge_placed(claims: ClaimTracker, quotas: Quotas, pod: Pod, charge: Charge
 def _total(charges: list[Charge]) -> Amounts:
     if len(charges) == 1:
         return charges[0].figures[:NON_PREEMPTIBLE]
-    return tuple(sum(charge.figures[resource] for charge in charges) for resource in Resource)
+    return tuple(map(sum, zip(NOTHING, *[charge.figures for charge in charges], strict=False)))

@@ -1,7 +1,6 @@
 """All that the engine knows of nodes, pods and queues, and the statements that undo changes to pods."""
 
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial, reduce
 from typing import NamedTuple, Self
@@ -16,6 +15,7 @@ from aliquot.engine.filters.affinity_index import AffinityIndex
 from aliquot.engine.filters.node_labels import NodeLabelIndex
 from aliquot.engine.filters.numa import NumaFilter
 from aliquot.engine.filters.pod_affinity import InterPodFilters
+from aliquot.engine.filters.static import StaticFilters
 from aliquot.engine.filters.volumes import VolumeBinding
 from aliquot.engine.ledger.ledger import Ledger, NodeInfo
 from aliquot.engine.quota.charges import Charge
@@ -33,7 +33,7 @@ from aliquot.engine.state.waiting import WaitingIndex
 from aliquot.model.claims import Allocation, Claim
 from aliquot.model.devices import Pool, PoolId
 from aliquot.model.errors import PodError
-from aliquot.model.pods import Pod, PodState, Shape, added
+from aliquot.model.pods import NOMINATED, PENDING, RUNNING, Pod, PodState, Shape, added
 from aliquot.model.policy import Policy
 from aliquot.model.queues import Amounts
 
@@ -93,7 +93,7 @@ class Session:
         self.evictable: _VictimIndex = {}  # running pods
         self.displaceable: _VictimIndex = {}  # nominated pods
         self.waiting = WaitingIndex()
-        self.gangs: dict[str | None, Counter[str]] = {}  # by queue, each gang with its number of evictable pods
+        self.gangs: dict[str | None, dict[str, int]] = {}  # by queue, each gang with its number of evictable pods
         self.replicas = ReplicaCounts()
         self.min_resources = MinResourcesIndex()
         self.avoided: dict[str, int] = {}  # nodes that take a pod only if no other has room; a higher value is later
@@ -103,18 +103,17 @@ class Session:
         self.claims = ClaimTracker()
         self.ledger = Ledger(self.claims, partial(charge_placed, self.claims, self.quotas), self.quotas.count_supply)
         self.idle = IdlePods(self.jobs, self.ledger, self.quotas)
-        self.select_now = NodeSelection(self.ledger, self.claims, policy, now=True)
-        self.select_soon = NodeSelection(self.ledger, self.claims, policy, now=False)
+        static_filters = StaticFilters(self.ledger.soon)  # both views have the same nodes in the same rows
+        self.select_now = NodeSelection(self.ledger, self.claims, static_filters, policy, now=True)
+        self.select_soon = NodeSelection(self.ledger, self.claims, static_filters, policy, now=False)
         self.model_choices = choices = ModelChoices(self.ledger, self.select_soon, self.quotas)
         self.pricing = Pricing(self.ledger, self.claims, self.quotas, choices, self.in_state[PodState.PENDING])
         self.node_labels = NodeLabelIndex(self.ledger)
         self.affinity = AffinityIndex(self.node_labels, self.pods)
         self.volumes = VolumeBinding(self.ledger, self.node_labels)
         self.numa = NumaFilter(self.ledger, self.pods)
-        self.inter_pod = InterPodFilters(
-            self.node_labels, self.affinity, self.volumes, self.numa, self.select_soon.static_filters
-        )
-        self._victim_indexes = {PodState.RUNNING: self.evictable, PodState.NOMINATED: self.displaceable}
+        self.inter_pod = InterPodFilters(self.node_labels, self.affinity, self.volumes, self.numa, static_filters)
+        self._victim_indexes = {RUNNING: self.evictable, NOMINATED: self.displaceable}
         self._changed: dict[str, Pod | None] = {}
         self._journal: _Journal = []
         self._open_statements = 0
@@ -314,7 +313,7 @@ class Session:
         if pod is not None:
             self.pods[uid] = pod
             self._index(pod, 1)
-            if pod.node is None and pod.state is PodState.PENDING:
+            if pod.node is None and pod.state is PENDING:
                 self.pricing.charge_pending(pod)
         if changes:
             self._apply_claim_changes(changes, charged=uid)
@@ -348,26 +347,28 @@ class Session:
                 self.ledger.refresh_devices(name)
 
     def _index(self, pod: Pod, times: int) -> None:
-        victims = self._victim_indexes.get(pod.state) if pod.evictable else None
+        uid, state, spec, key = pod.uid, pod.state, pod.job, pod.job_key
+        is_gang = spec.root.is_gang
+        victims = self._victim_indexes.get(state) if pod.evictable else None
         if times > 0:
-            self.in_state[pod.state][pod.uid] = pod
+            self.in_state[state][uid] = pod
             if victims is not None:
-                victims.setdefault(pod.job.queue, {}).setdefault(pod.priority, {})[pod.uid] = pod
+                victims.setdefault(spec.queue, {}).setdefault(pod.priority, {})[uid] = pod
         else:
-            del self.in_state[pod.state][pod.uid]
+            del self.in_state[state][uid]
             if victims is not None:
-                del victims[pod.job.queue][pod.priority][pod.uid]
-        if pod.state is PodState.PENDING:
-            self.waiting.count(pod, times)
-        elif victims is self.evictable and pod.job.root.is_gang:
-            gangs = self.gangs.setdefault(pod.job.queue, Counter())
-            gangs[pod.job_key] += times
-            if not gangs[pod.job_key]:
-                del gangs[pod.job_key]
+                del victims[spec.queue][pod.priority][uid]
+        if state is PENDING:
+            self.waiting.count(pod, times, gang=key if is_gang else None)
+        elif is_gang and victims is self.evictable:
+            gangs = self.gangs.setdefault(spec.queue, {})
+            gangs[key] = gangs.get(key, 0) + times
+            if not gangs[key]:
+                del gangs[key]
         self.affinity.count(pod, times)
-        if pod.job.min_resources is not None:
-            self.min_resources.count(pod, pod.job.min_resources, times)
-        if pod.idle_since is not None or pod.gives_way_idle or pod.gang:
+        if spec.min_resources is not None:
+            self.min_resources.count(pod, spec.min_resources, times)
+        if (is_gang and spec.key) or pod.idle_since is not None or pod.gives_way_idle:
             self.idle.count(pod, times)
         if pod.will_be_recreated:
             self.awaited.count(pod, times)
@@ -376,6 +377,6 @@ class Session:
         if pod.constraints is not None and pod.node is not None:
             self.volumes.count(pod, times)
         if not pod.placeholder:
-            if (job := self.jobs.get(key := pod.job_key)) is None:
+            if (job := self.jobs.get(key)) is None:
                 job = self.jobs[key] = self._emptied_jobs.get(key) or JobInfo(key)
             job.count(pod, times)

@@ -9,17 +9,17 @@ class WaitingIndex:
     def __init__(self) -> None:
         self._by_queue: dict[str, dict[Hashable, set[str]]] = {}
 
-    def count(self, pod: Pod, times: int) -> None:
-        """Add a pending pod, or with -1 remove it."""
+    def count(self, pod: Pod, times: int, *, gang: str | None) -> None:
+        """Add a pending pod, or with -1 remove it. `gang` is the key of its job, if that is a gang."""
         if pod.job.queue is None or pod.blocked is not None:
             return
         kinds = self._by_queue.setdefault(pod.job.queue, {})
-        kind = pod.job_key if pod.job.root.is_gang else (pod.shape, pod.priority, pod.job.preemptible, pod.namespace)
+        kind = gang or (pod.shape, pod.priority, pod.job.preemptible, pod.namespace)
         if times > 0:
             kinds.setdefault(kind, set()).add(pod.uid)
             return
-        kinds[kind].remove(pod.uid)
-        if not kinds[kind]:
+        (uids := kinds[kind]).remove(pod.uid)
+        if not uids:
             del kinds[kind]
         if not kinds:
             del self._by_queue[pod.job.queue]
