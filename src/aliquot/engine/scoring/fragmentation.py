@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 
 from aliquot.engine.capacity.arrays import CardArrays, Cursor, Ints, Mask, NodeArrays
 from aliquot.engine.cards.candidates import Candidates
-from aliquot.engine.scoring.slice_prices import Floats, steps_in, waste_by_free_steps
+from aliquot.engine.scoring.slice_prices import STEPS, Floats, steps_in, waste_by_free_steps
 from aliquot.engine.scoring.workload_mix import WeighedMix, Weights
-from aliquot.model.cards import MILLION, CardKind
+from aliquot.model.cards import ALL_CORES, MILLION, CardKind
 from aliquot.model.nodes import CPU
 
 _NO_CPU_TENTHS = 4  # how much of the GPU that lacks CPU counts as fragmented
@@ -76,6 +76,15 @@ class FragmentationScore:
         cards.
         """
         return (self._by_nodes if len(found.rows) <= _FEW_CANDIDATES else self._by_cards)(found, cpu_milli)
+
+    def of_lone_cards(self) -> Ints:
+        """Return the fragmentation of a card by its kind and its free steps, if only its own room counted."""
+        free = np.arange(STEPS + 1) * MILLION // STEPS
+        size_mib = np.array([[kind.memory_mib if kind else 0] for kind in self._arrays.kinds])
+        too_large = (np.arange(STEPS + 1) * size_mib // STEPS)[..., None] < self._memory[:, None]
+        too_large |= (free * ALL_CORES // MILLION)[:, None] < self._cores
+        fragmentation: Ints = 10 * free * np.vecdot(too_large, self._weight[:, None]).astype(np.int64)
+        return fragmentation if self._waste is None else fragmentation + self._waste
 
     def _by_nodes(self, found: Candidates, cpu_milli: int) -> Effect:
         count, rows = len(found.rows), np.concatenate((found.rows, found.rows))

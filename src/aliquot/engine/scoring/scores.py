@@ -15,7 +15,9 @@ from aliquot.engine.cards.candidates import Candidates, candidates
 from aliquot.engine.filters.static import StaticFilters, capability_needed
 from aliquot.engine.scoring.binpack import node_fullness
 from aliquot.engine.scoring.fragmentation import Effect, FragmentationScore
+from aliquot.engine.scoring.shortlist import Shortlist
 from aliquot.engine.scoring.workload_mix import WeighedMix
+from aliquot.model.cards import ALL_CORES
 from aliquot.model.nodes import CPU, Node
 from aliquot.model.pods import Shape
 from aliquot.model.policy import CardKey, Policy
@@ -59,6 +61,7 @@ class Scorer:
         self._policy = policy
         self._mix = WeighedMix({}, {})
         self._fragmentation: FragmentationScore | None = None
+        self._shortlist: Shortlist | None = None
         self._scores = Cache[Shape, Scores](row_limit(arrays, _MAX_ROWS))
         self._by_state = Cache[Hashable, tuple[int, int, list[int]]](_MAX_STATES)
 
@@ -77,9 +80,44 @@ class Scorer:
 
     def effect(self, found: Candidates, shape: Shape) -> Effect:
         """Measure what each of the shape's assignments would do to its node's fragmentation."""
+        return self._current().effect(found, shape.cpu_milli)
+
+    def shortlisted(self, shape: Shape, allowed: Mask | None, preference: Ints | None) -> Scores | None:
+        """Score a rare size of slice on a few of the most preferred nodes. None means that all must be scored."""
+        if not (self._mix.is_rare(shape) and self._is_plain_slice(shape)):
+            return None
+        feasible = self._feasible(shape, slice(None))
+        if allowed is not None:
+            feasible &= allowed
+        if preference is not None and feasible.any():
+            feasible &= preference == preference[feasible].max()
+        fragmentation = self._current()
+        self._shortlist = self._shortlist or Shortlist(self._arrays, fragmentation.of_lone_cards())
+        rows, positions = self._shortlist.cards(shape, feasible)
+        scores = Scores(self._arrays.height, shape)
+        self._compute(shape, scores, rows, positions[:, None] == np.arange(self._arrays.width))
+        return scores
+
+    def _is_plain_slice(self, shape: Shape) -> bool:
+        """Whether the shape's one request is for part of a card, which the default policy is free to choose."""
+        if shape.claims or shape.unshared or shape.cards.names_cards:
+            return False
+        request = shape.gpu_requests[0]
+        is_default = (shape.preference.node or self._policy) is Policy.DEFAULT and not self.card_keys(shape)
+        return is_default and request.count == 1 and not request.share.profile and request.share.cores < ALL_CORES
+
+    def _current(self) -> FragmentationScore:
         if self._fragmentation is None or not self._fragmentation.is_current:
-            self._fragmentation = FragmentationScore(self._arrays, self._mix)
-        return self._fragmentation.effect(found, shape.cpu_milli)
+            self._fragmentation, self._shortlist = FragmentationScore(self._arrays, self._mix), None
+        return self._fragmentation
+
+    def _feasible(self, shape: Shape, rows: Ints | slice) -> Mask:
+        """Tell which of the rows pass every filter but those on cards."""
+        feasible: Mask = self._filters.node_failures(shape.nodes)[rows] == 0
+        feasible &= self._arrays.capability[rows] >= capability_needed(shape)
+        for resource, amount in shape.resources:
+            feasible &= self._arrays.free(resource)[rows] >= amount
+        return feasible
 
     def card_keys(self, shape: Shape) -> Sequence[CardKey]:
         if shape.preference.cards or self._policy is Policy.DEFAULT:
@@ -105,11 +143,7 @@ class Scorer:
         scores.cost[rows] = NO_FIT
         if shape.claims:
             scores.rank[rows] = 0
-        feasible = self._filters.node_failures(shape.nodes)[rows] == 0
-        feasible &= arrays.capability[rows] >= scores.capability
-        for resource, amount in shape.resources:
-            feasible &= arrays.free(resource)[rows] >= amount
-        self._compute(shape, scores, rows[feasible])
+        self._compute(shape, scores, rows[self._feasible(shape, rows)])
         return scores
 
     def _look_up(self, shape: Shape, scores: Scores, rows: list[int]) -> None:
@@ -145,10 +179,10 @@ class Scorer:
             free = *allocatable.items(), *requested.items()
         return shape, self._arrays.card_layouts[row], eligible, free, *loads
 
-    def _compute(self, shape: Shape, scores: Scores, rows: Ints) -> None:
+    def _compute(self, shape: Shape, scores: Scores, rows: Ints, among: Mask | None = None) -> None:
         if not len(rows):
             return
-        found = self.candidates(shape, rows)
+        found = self.candidates(shape, rows, among)
         scores.retry_rows = found.cut_short
         if not len(found.rows):
             return

@@ -78,6 +78,10 @@ class NodeSelection:
             return None
         if shape.server and not self.claims.free_servers(shape.claims[-1].requests[0][0].devices, self._views):
             return None
+        if (few := self.scorer.shortlisted(shape, allowed, preference)) and (
+            choice := self._best_of(shape, few, few.cost)
+        ):
+            return choice
         scores = self.scorer.scores(shape, self.claims.attached_version)
         cost = scores.cost if allowed is None else np.where(allowed, scores.cost, NO_FIT)
         if preference is None:

@@ -17,6 +17,8 @@ from aliquot.model.pods import Shape
 from aliquot.model.selectors import ModelFilter, NodeTerm, Selector, matches_node_terms, selects
 
 MAX_TYPICAL_PODS = 128
+_MAX_FIXED_SIZES = 256  # pairs of CPU and share. With more, requests are free-form
+_COMMON_ONE_IN = 64
 _MAX_CONSTRAINTS = 32  # each is matched against the labels of most nodes
 _MAX_SCARCITY = Fraction(32)  # or the pods of one rare card would leave no weight to tell the others apart
 _WIDE_MARGIN = 4  # times their share of requests, since narrower pods go on taking nodes until the next weighing
@@ -49,6 +51,13 @@ class WeighedMix(NamedTuple):
 
     weights: Weights  # of the commonest pods
     slices: Weights  # how many cards all pods ask for, by what they ask of each
+    common: frozenset[tuple[int, Share]] | None = None  # set where requests are free-form: the CPU and share of many
+
+    def is_rare(self, shape: Shape) -> bool:
+        """Whether requests are free-form, and the shape has one, for which few pods ask."""
+        if self.common is None or len(shape.gpu_requests) != 1:
+            return False
+        return (shape.cpu_milli, shape.gpu_requests[0].share) not in self.common
 
 
 class NodeConstraint(NamedTuple):
@@ -148,7 +157,15 @@ class WorkloadMix:
             slices[structs.replace(pod, cpu_milli=0, count=1)] += count * pod.count
         # A pod of several cards is harder to place, and costs more when it is not.
         weights = {each: int(n * math.isqrt(each.count * MILLION) * scarcity[each]) for each, n in pods.items()}
-        return WeighedMix(weights, slices)
+        return WeighedMix(weights, slices, self._common())
+
+    def _common(self) -> frozenset[tuple[int, Share]] | None:
+        sizes: Counter[tuple[int, Share]] = Counter()
+        for (pod, _), count in self._counts.items():
+            sizes[pod.cpu_milli, pod.share] += count
+        if len(sizes) <= _MAX_FIXED_SIZES:
+            return None
+        return frozenset(size for size, count in sizes.items() if count * _COMMON_ONE_IN >= self._weighed)
 
 
 def _by_model(counts: Mapping[tuple[TypicalPod, NodeConstraint], int], supply: CardSupply) -> Weights:
