@@ -1,6 +1,6 @@
 """What a ResourceClaim requests, and what is allocated to it."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple, Protocol
 
 from msgspec import Struct
@@ -22,16 +22,18 @@ class DeviceExpression(Protocol):
 
     def __hash__(self) -> int: ...
 
-    def costly_evaluation(self, device: Device) -> tuple[Hashable, int] | None:
-        """What it reads of the device and the most steps that it takes there, if those are unusually many."""
+
+# Called first where an expression may take unusually many steps on a device: with what it reads there, and how many.
+# It may raise SelectorError.
+OnCostly = Callable[[DeviceExpression, Device, Hashable, int], None]
 
 
 class DeviceSelector(DeviceExpression, Protocol):
-    def matches(self, device: Device) -> bool: ...
+    def matches(self, device: Device, on_costly: OnCostly | None = None) -> bool: ...
 
 
 class DerivedAttribute(DeviceExpression, Protocol):
-    def value(self, device: Device) -> Attribute: ...
+    def value(self, device: Device, on_costly: OnCostly | None = None) -> Attribute: ...
 
 
 class DeviceFilter(Struct, frozen=True, cache_hash=True):

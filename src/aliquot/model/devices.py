@@ -40,7 +40,7 @@ class DeviceId(NamedTuple):
         return "/".join(self)
 
 
-class CounterId(NamedTuple):
+class CounterId(Struct, frozen=True, gc=False, cache_hash=True):
     pool: PoolId
     slice: str  # before Kubernetes 1.35 two slices may each have a set of one name
     counter_set: str
@@ -110,7 +110,9 @@ class GpuPart(Struct, frozen=True, gc=False):
     share: int  # in millionths
 
 
-class Device(Struct, frozen=True):
+class Device(Struct, frozen=True, gc=False):
+    """One device. Those that are alike share their `attributes` and `capacity`, which must not be changed."""
+
     id: DeviceId
     attributes: dict[str, Attribute] = {}  # by name with its domain
     capacity: dict[str, Capacity] = {}  # by name as published, which is how requests and results name it

@@ -227,8 +227,8 @@ class ClaimTracker:
                 del self._by_pool[pool_id]
             if use.device is not None:
                 locations.add(use.device.node)
-            if use.device and use.device.has_counters and (pool := self.devices.pool(pool_id)):  # they may span nodes
-                locations.update(device.node for device in pool.devices)
+            if use.device and use.device.has_counters:  # they may span nodes
+                locations.update(self.devices.locations_of(pool_id))
         if times < 0:
             self.attached.pop(claim.key, None)
         elif claim.is_attached:

@@ -1,7 +1,8 @@
 """Counts what allocated devices use up. A device itself, its capacities and its pool's counters are counted alike."""
 
 from collections.abc import Hashable
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from aliquot.model.cards import MILLION
 from aliquot.model.claims import DeviceResult
@@ -11,7 +12,7 @@ from aliquot.model.remote import Server
 _WHOLE = 1 << 40  # of a device. A share takes 1, so there is room for any number of shares, or for one whole use
 
 
-class DeviceUse(NamedTuple):
+class DeviceUse(Struct, frozen=True, gc=False):
     """One device, as one request takes it."""
 
     id: DeviceId
@@ -43,6 +44,19 @@ class DeviceUse(NamedTuple):
 
 def use_of(device: Device, consumed: Consumed | None, requested: ConsumedCounters = ()) -> DeviceUse:
     own = CounterUse(device.id, _WHOLE if consumed is None else 1, _WHOLE)
+    if (gpu := device.gpu) and not (consumed or requested):
+        return DeviceUse(
+            device.id,
+            device,
+            consumed,
+            (own,),
+            device.counters,
+            gpu.share,
+            gpu.card,
+            gpu.model,
+            (),
+            device.compatibility,
+        )
     capacities = [
         CounterUse((device.id, name), n, device.capacity[name].value)
         for name, n in consumed or ()
@@ -55,7 +69,7 @@ def use_of(device: Device, consumed: Consumed | None, requested: ConsumedCounter
         if (counter.counter_set, counter.name) == (counter_set, name)
     ]
     cost, card, model = sum(card.share for card in device.server.cards) if device.server else 0, "", ""
-    if gpu := device.gpu:
+    if gpu:
         shares = [gpu.share * draw.amount // draw.limit for draw in capacities if draw.limit]
         if counters:
             shares += [MILLION * draw.amount // draw.limit for draw in (*counters, *device.counters) if draw.limit]
@@ -99,14 +113,15 @@ class Counters:
             self._bump(use.card, times * max(use.cost, 1))
 
     def has_room(self, use: DeviceUse) -> bool:
+        drawn = self._drawn.get if self._base is None else self.drawn
         for counter, amount, limit in use.draws:
-            if self.drawn(counter) + amount > limit:
+            if (drawn(counter) or 0) + amount > limit:
                 return False
-        if (use.counters or use.compatibility) and not self.drawn(use.id):
+        if (use.counters or use.compatibility) and not drawn(use.id):
             for counter, amount, limit in use.counters:
-                if self.drawn(counter) + amount > limit:
+                if (drawn(counter) or 0) + amount > limit:
                     return False
-            return all(map(self._shares_a_group, use.compatibility))
+            return not use.compatibility or all(map(self._shares_a_group, use.compatibility))
         return True
 
     def overdrawn(self, use: DeviceUse) -> list[Hashable]:

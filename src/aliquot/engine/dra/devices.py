@@ -10,7 +10,7 @@ from aliquot.engine.capacity.cache import Cache
 from aliquot.engine.dra.costly_selectors import CostlySelectors
 from aliquot.engine.dra.counters import DeviceUse, use_of
 from aliquot.model.cards import MILLION
-from aliquot.model.claims import Allocation, ClaimSpec, DeviceFilter, SelectorError, SubRequest
+from aliquot.model.claims import Allocation, ClaimSpec, DeviceFilter, DeviceSelector, SelectorError, SubRequest
 from aliquot.model.devices import Device, DeviceId, Pool, PoolId, qualified
 from aliquot.model.nodes import Node
 from aliquot.model.remote import Server
@@ -47,8 +47,10 @@ class DeviceIndex:
         self.attached_gpu = Counter[str]()  # millionths of a card by model, which no node's own cards include
         self.take_resources = False  # stays True once a device has taken of its node's CPU, memory or the like
         self._needs_features = False  # likewise, once one has needed a feature of its node
-        self._costly = CostlySelectors(self.devices)
+        self._on_costly = CostlySelectors(self.devices).charge
         self._pools: dict[PoolId, Pool] = {}
+        self._pool_locations: dict[PoolId, set[str | None]] = {}
+        self._contenders: dict[PoolId, Counter[Hashable]] = {}  # how many devices need most of each counter
         self._locations: dict[str | None, dict[PoolId, list[Device]]] = {}
         self._matches: dict[str | None, Cache[DeviceFilter, Matches]] = {}
         self._node_selectors: list[_NodeSelector] = []  # of the attached devices, each once
@@ -60,6 +62,9 @@ class DeviceIndex:
 
     def pool(self, pool_id: PoolId) -> Pool | None:
         return self._pools.get(pool_id)
+
+    def locations_of(self, pool_id: PoolId) -> Iterable[str | None]:
+        return self._pool_locations.get(pool_id, ())
 
     def problems(self) -> list[str]:
         """Say, once for each pool, which of its devices cannot be allocated, and why."""
@@ -75,7 +80,8 @@ class DeviceIndex:
     def set_pool(self, pool_id: PoolId, pool: Pool | None) -> set[str | None]:
         """Add, replace or remove a pool. Returns the locations that changed."""
         before, by_location = self._pools.pop(pool_id, Pool(())), self._locations
-        locations = {device.node for device in before.devices}
+        locations = self._pool_locations.pop(pool_id, set())
+        self._contenders.pop(pool_id, None)
         for device in before.devices:
             self.devices.pop(device.id, None)
         for location in locations:
@@ -84,10 +90,14 @@ class DeviceIndex:
                 del self._locations[location]
         if pool is not None:
             self._pools[pool_id] = pool
+            self._pool_locations[pool_id] = {device.node for device in pool.devices}
+            locations |= self._pool_locations[pool_id]
+            self._contenders[pool_id] = Counter(
+                [counter for device in pool.devices for counter, amount, limit in device.counters if 2 * amount > limit]
+            )
             for device in pool.devices:
                 self.devices[device.id] = device
                 self._locations.setdefault(device.node, {}).setdefault(pool_id, []).append(device)
-                locations.add(device.node)
                 self.take_resources |= bool(device.node_resources)
                 self._needs_features |= bool(device.node_resources or device.skipped_operations)
         for location in locations:
@@ -169,13 +179,11 @@ class DeviceIndex:
     def _match(self, wanted: DeviceFilter, devices: Iterable[Device]) -> Matches:
         usable, tainted, withheld = [], [], []
         selectors = wanted.class_selectors + wanted.selectors
-        contested: list[Hashable] = []  # each counter, once for every device that needs most of it
         for device in devices:
-            contested += [counter for counter, amount, limit in device.counters if 2 * amount > limit]
             if (wanted.server is None) != (device.server is None):
                 continue
             try:
-                if not all(self._costly.allow(each, device).matches(device) for each in selectors):
+                if not self._passes(selectors, device):
                     continue
                 if (use := _use_for(wanted, self._with_derived(wanted, device))) is None:
                     continue
@@ -186,17 +194,30 @@ class DeviceIndex:
                 continue
             if problem := self._problem(device):
                 withheld.append(problem)
-            elif taint := next((taint for taint in device.taints if not tolerated(taint, wanted.tolerations)), None):
-                tainted.append(taint)
+            elif device.taints and (taints := [t for t in device.taints if not tolerated(t, wanted.tolerations)]):
+                tainted.append(taints[0])
             else:
                 usable.append(use)
-        contenders = Counter(contested)
-        usable.sort(key=lambda use: (*_least_wasteful(use), sum(contenders[draw.counter] for draw in use.counters)))
+        usable.sort(key=self._least_wasteful)
         return Matches(tuple(usable), tuple(tainted), tuple(withheld))
 
+    def _passes(self, selectors: Iterable[DeviceSelector], device: Device) -> bool:
+        for selector in selectors:  # noqa: SIM110 - `all` would take half as long again
+            if not selector.matches(device, self._on_costly):
+                return False
+        return True
+
     def _with_derived(self, wanted: DeviceFilter, device: Device) -> Device:
-        derived = {name: self._costly.allow(each, device).value(device) for name, each in wanted.derived}
-        return structs.replace(device, attributes=device.attributes | derived) if derived else device
+        if not wanted.derived:
+            return device
+        derived = {name: each.value(device, self._on_costly) for name, each in wanted.derived}
+        return structs.replace(device, attributes=device.attributes | derived)
+
+    def _least_wasteful(self, use: DeviceUse) -> tuple[bool, int, int]:
+        """Sort devices: no attaching first, then least GPU memory or smallest server, then fewest others blocked."""
+        assert use.device is not None
+        size, contenders = use.device.gpu.card_mib if use.device.gpu else 1, self._contenders[use.id[:2]]
+        return bool(use.device.ready_conditions), use.cost * size, sum([contenders[c] for c, _, _ in use.counters])
 
 
 def _left_out(device: Device) -> str:
@@ -216,6 +237,8 @@ def _use_for(wanted: DeviceFilter, device: Device) -> DeviceUse | None:
     """Return how the request would use the device, or None if the device is too small even when idle."""
     if wanted.server and device.server and not wanted.server.accepts(device.server):
         return None
+    if not (wanted.capacity or device.shareable or device.requested_counters):
+        return use_of(device, None)
     requested = {qualified(device.id.driver, name): amount for name, amount in wanted.capacity}
     own = {qualified(device.id.driver, name): each for name, each in device.capacity.items()} if requested else {}
     shared = {each.capacity for each in device.requested_counters}
@@ -233,12 +256,6 @@ def _use_for(wanted: DeviceFilter, device: Device) -> DeviceUse | None:
             return None
         consumed.append((name, amount))
     return use_of(device, tuple(consumed) if device.shareable else None, tuple(sorted(counters)))
-
-
-def _least_wasteful(use: DeviceUse) -> tuple[bool, int]:
-    """Sort devices: those that need no attaching first, then by least GPU memory or smallest server."""
-    assert use.device is not None
-    return bool(use.device.ready_conditions), use.cost * (use.device.gpu.card_mib if use.device.gpu else 1)
 
 
 def _attached_gpu(pool: Pool) -> Counter[str]:

@@ -76,7 +76,10 @@ class NodeAllocator:
         uses = self._claims.devices.matches_on(alternative.devices, self._node).usable
         if alternative.admin:
             return list(uses)
-        return [use for use in uses if use.card not in self._closed and all(view.has_room(use) for view in self._views)]
+        free = [use for use in uses if use.card not in self._closed]
+        for view in self._views:
+            free = list(filter(view.has_room, free))
+        return free
 
     def choice(self, alternative: SubRequest, rank: int) -> Choice | None:
         """Return the free devices for an alternative, most preferred first, or None if there are too few."""

@@ -8,6 +8,7 @@ is most of the time that a pod would otherwise take.
 from collections.abc import Hashable, Sequence
 
 import numpy as np
+from msgspec import structs
 
 from aliquot.engine.capacity.arrays import Cursor, Ints, Mask, NodeArrays
 from aliquot.engine.capacity.cache import Cache, row_limit
@@ -41,6 +42,8 @@ class Scores:
         self.rank: Ints = np.zeros(height if shape.claims else 0, np.int64)
         self.attached_version = 0
         self.capability = capability_needed(shape)
+        # Shapes that differ only in what they claim score alike.
+        self.key = (structs.replace(shape, claims=(), claim_gpu_limits=()), "claims") if shape.claims else shape
 
     def rule_out(self, row: int, *, retry: bool) -> None:
         """Record that the shape's claims found no devices on a node. With `retry`, the next use tries it again."""
@@ -177,7 +180,7 @@ class Scorer:
         free: object = allocatable.get(CPU, 0) - requested.get(CPU, 0)
         if not shape.gpu_requests and (shape.preference.node or self._policy) is not Policy.DEFAULT:
             free = *allocatable.items(), *requested.items()
-        return shape, self._arrays.card_layouts[row], eligible, free, *loads
+        return scores.key, self._arrays.card_layouts[row], eligible, free, *loads
 
     def _compute(self, shape: Shape, scores: Scores, rows: Ints, among: Mask | None = None) -> None:
         if not len(rows):

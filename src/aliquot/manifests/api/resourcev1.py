@@ -1,9 +1,10 @@
 """The fields of `resource.k8s.io` objects that Aliquot uses."""
 
 from datetime import datetime
+from functools import lru_cache
 from typing import Any, ClassVar
 
-from msgspec import field
+from msgspec import field, msgpack
 
 from aliquot.manifests.api.corev1 import ApiStruct, Condition, NodeSelector, Object, Quantity, Taint, Toleration
 from aliquot.manifests.api.unknown_fields import Checked
@@ -135,6 +136,20 @@ class Device(NodeSelection):
     binding_failure_conditions: list[str] = []
     node_allocatable_resources: dict[str, NodeAllocatableResource] = {}
     node_allocatable_resource_mappings: dict[str, ResourceMapping] = {}  # Kubernetes 1.36
+
+    def __post_init__(self) -> None:
+        """Share its largest parts with the devices that have the same. A node may list a hundred partitions."""
+        try:
+            self.attributes = _shared_attributes(msgpack.encode(self.attributes))
+            self.capacity, self.consumes_counters = _shared_sizes(
+                msgpack.encode((self.capacity, self.consumes_counters))
+            )
+        except (OverflowError, UnicodeError):  # a number or text that cannot be encoded
+            pass
+
+
+_shared_attributes = lru_cache(maxsize=256)(msgpack.Decoder(dict[str, Attribute]).decode)
+_shared_sizes = lru_cache(maxsize=1024)(msgpack.Decoder(tuple[dict[str, Capacity], list[Consumption]]).decode)
 
 
 class PoolRef(ApiStruct):

@@ -11,7 +11,7 @@ from aliquot.manifests.api.values import Malformed
 from aliquot.manifests.cel.cost import Size, device_size, max_steps
 from aliquot.manifests.cel.library import environment, quantity_value, semver_value
 from aliquot.manifests.cel.rewrite import translate
-from aliquot.model.claims import SelectorError
+from aliquot.model.claims import OnCostly, SelectorError
 from aliquot.model.devices import Attribute, Device, Scalar, qualified
 
 MAX_LENGTH = 10 * 1024
@@ -55,10 +55,10 @@ class _Expression:
         if self._steps > MAX_STEPS:
             raise Malformed(f"{self} costs too much: above the limit of {MAX_STEPS} steps")
         self._steps_by_size: dict[Size, int] = {}
-        self._results: dict[Hashable, Attribute | str | None] = {}  # text is an error
+        self._results: dict[Hashable, tuple[int, Attribute | str | None]] = {}  # with its steps; text is an error
         self._reads_any_field = re.search(r"\bdevice\b", _PLAIN_LOOKUP.sub("", text)) is not None
         lookups = set(_PLAIN_LOOKUP.findall(text))
-        self._attributes = [f"{domain}/{name}" for table, domain, name in lookups if table == "attributes"]
+        self._attributes = tuple(f"{domain}/{name}" for table, domain, name in lookups if table == "attributes")
         self._capacities = [f"{domain}/{name}" for table, domain, name in lookups if table == "capacity"]
 
     def __eq__(self, other: object) -> bool:
@@ -70,23 +70,23 @@ class _Expression:
     def __str__(self) -> str:
         return f"the {self._noun} {self._quoted}"
 
-    def _result(self, device: Device) -> Attribute | None:
+    def _result(self, device: Device, on_costly: OnCostly | None) -> Attribute | None:
         """The expression's value, or None if that is of a type that no attribute has."""
-        inputs = self._inputs(device)
-        if (result := self._results.get(inputs)) is None:
+        names = tuple(device.attributes) if self._reads_any_field else self._attributes
+        sizes = self._capacities_of(device) if self._capacities or self._reads_any_field else ()
+        key = device.id.driver, device.shareable, names, sizes, *map(device.attributes.get, names)
+        known = self._results.get(key)
+        steps = known[0] if known else self._steps_on(_inputs(device, names, sizes))
+        if _COSTLY_STEPS < steps <= MAX_STEPS and on_costly:
+            on_costly(self, device, key, steps)
+        if known is None:
             if len(self._results) >= _MAX_CACHED:
                 self._results.clear()
-            too_costly = self._steps_on(inputs) > MAX_STEPS and f"costs too much: above the limit of {MAX_STEPS} steps"
-            self._results[inputs] = result = too_costly or self._evaluate(*inputs)
-        if isinstance(result, str):
+            too_costly = steps > MAX_STEPS and f"costs too much: above the limit of {MAX_STEPS} steps"
+            self._results[key] = known = steps, too_costly or self._evaluate(*_inputs(device, names, sizes))
+        if isinstance(result := known[1], str):
             raise SelectorError(f"{self} {result}")
         return result
-
-    def costly_evaluation(self, device: Device) -> tuple[Hashable, int] | None:
-        if self._steps <= _COSTLY_STEPS and tuple not in [type(value) for _, value in device.attributes.values()]:
-            return None
-        inputs = self._inputs(device)
-        return (inputs, steps) if _COSTLY_STEPS < (steps := self._steps_on(inputs)) <= MAX_STEPS else None
 
     def _steps_on(self, inputs: _Inputs) -> int:
         """Bound the steps on one device. With a list attribute that may be above the bound found when compiling."""
@@ -100,14 +100,9 @@ class _Expression:
             self._steps_by_size[size] = max_steps(self._program.serialize(), size)
         return self._steps_by_size[size] if has_lists else min(self._steps_by_size[size], self._steps)
 
-    def _inputs(self, device: Device) -> _Inputs:
-        names, sized = list(device.attributes) if self._reads_any_field else self._attributes, self._capacities
-        attributes = tuple([(name, device.attributes[name]) for name in names if name in device.attributes])
-        capacities: tuple[tuple[str, int], ...] = ()
-        if sized or self._reads_any_field:
-            every = ((qualified(device.id.driver, name), each.value) for name, each in device.capacity.items())
-            capacities = tuple(entry for entry in every if self._reads_any_field or entry[0] in sized)
-        return device.id.driver, device.shareable, attributes, capacities
+    def _capacities_of(self, device: Device) -> tuple[tuple[str, int], ...]:
+        every = [(qualified(device.id.driver, name), each.value) for name, each in device.capacity.items()]
+        return tuple(every if self._reads_any_field else [entry for entry in every if entry[0] in self._capacities])
 
     def _evaluate(
         self,
@@ -140,8 +135,8 @@ class Selector(_Expression):
         if (kind := self._program.return_type()) not in (cel.Type.BOOL, cel.Type.DYN):
             raise Malformed(f"{self} must give true or false, not {kind.name().lower()}")
 
-    def matches(self, device: Device) -> bool:
-        result = self._result(device)
+    def matches(self, device: Device, on_costly: OnCostly | None = None) -> bool:
+        result = self._result(device, on_costly)
         if result is None or not isinstance(result[1], bool):
             raise SelectorError(f"{self} gives neither true nor false")
         return result[1]
@@ -150,10 +145,15 @@ class Selector(_Expression):
 class DerivedAttribute(_Expression):
     _noun = "derived attribute"
 
-    def value(self, device: Device) -> Attribute:
-        if (result := self._result(device)) is None:
+    def value(self, device: Device, on_costly: OnCostly | None = None) -> Attribute:
+        if (result := self._result(device, on_costly)) is None:
             raise SelectorError(f"{self} gives no string, int, bool or version, nor a list of one of those")
         return result
+
+
+def _inputs(device: Device, names: tuple[str, ...], capacities: tuple[tuple[str, int], ...]) -> _Inputs:
+    attributes = tuple((name, device.attributes[name]) for name in names if name in device.attributes)
+    return device.id.driver, device.shareable, attributes, capacities
 
 
 def _as_cel(kind: str, value: Scalar | tuple[Scalar, ...]) -> object:

@@ -1,6 +1,6 @@
 """Joins the cards that DRA drivers publish for a node with those of its device plugin. A card is one card."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from msgspec import structs
@@ -79,20 +79,14 @@ def with_published_cards(node: Node, devices: list[Device], on_request: Iterable
     )
 
 
-def _cards(devices: Iterable[Device]) -> dict[str, Card]:
-    cards: dict[str, Card] = {}
-    for device in sorted(devices, key=lambda device: (device.id[:2], natural_sort_key(device.id.name))):
-        if gpu := device.gpu:
-            healthy = not any(taint.key in _FAULTS for taint in device.taints)
-            if gpu.card not in cards or healthy:
-                cards[gpu.card] = Card(
-                    gpu.uuid,
-                    0,
-                    gpu.model,
-                    gpu.card_mib,
-                    slots=1,
-                    healthy=healthy,
-                    mode=CardMode.CLAIMED,
-                    claim_key=gpu.card,
-                )
-    return cards
+def _cards(devices: Sequence[Device]) -> dict[str, Card]:
+    """Return the devices' cards, in order of their first device. A card is healthy if one of its devices is."""
+    ordered = sorted(devices, key=lambda device: (device.id.driver, device.id.pool, natural_sort_key(device.id.name)))
+    parts = {device.gpu.card: device.gpu for device in ordered if device.gpu}
+    healthy = {d.gpu.card for d in devices if d.gpu and not (d.taints and any(t.key in _FAULTS for t in d.taints))}
+    return {
+        key: Card(
+            gpu.uuid, 0, gpu.model, gpu.card_mib, slots=1, healthy=key in healthy, mode=CardMode.CLAIMED, claim_key=key
+        )
+        for key, gpu in parts.items()
+    }
