@@ -183,4 +183,4 @@ class _Observer:
         except TimeoutError:
             return web.Response(status=503, text="the driver does not answer\n")
         make = partial(make_page, self._settings.node, readings, {}, (), {}, hami=self._settings.hami_metrics)
-        return await metrics_page(request, make, self._process)
+        return await metrics_page(request, (await asyncio.to_thread(make)).parts(), self._process)

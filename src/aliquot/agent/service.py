@@ -289,4 +289,4 @@ class _Agent:
         violations = [(pods[each.pod_uid], each) for each in self._state.violations if each.pod_uid in pods]
         stops = {(pods[uid].key, *rest): times for (uid, *rest), times in self._status.stops.items() if uid in pods}
         make = partial(make_page, settings.node, readings, refusals, violations, stops, hami=settings.hami_metrics)
-        return await metrics_page(request, make, self._process)
+        return await metrics_page(request, (await asyncio.to_thread(make)).parts(), self._process)

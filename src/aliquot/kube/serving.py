@@ -5,15 +5,16 @@ import logging
 import math
 import signal
 import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from typing import Any, Protocol
+from typing import Any
 
 from aiohttp import web
 from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
 from aliquot.kube.credentials import in_cluster
+from aliquot.kube.turns import in_turns
 from aliquot.model.errors import AliquotError
 
 log = logging.getLogger(__name__)
@@ -88,18 +89,13 @@ async def serving_app(
         await runner.cleanup()
 
 
-class _Page(Protocol):
-    def parts(self) -> Sequence[bytearray]: ...
-
-
-async def metrics_page(request: web.Request, make: Callable[[], _Page], lasting: Collector) -> web.StreamResponse:
-    """Serve the series of `lasting`, then those of `make`. A large page takes seconds, so a thread builds it."""
-    parts: list[bytes | bytearray] = [generate_latest(lasting), *(await asyncio.to_thread(make)).parts()]
+async def metrics_page(request: web.Request, parts: Iterable[bytes], lasting: Collector) -> web.StreamResponse:
+    """Serve the series of `lasting`, then the parts. Each is sent as it is made, so a large page is never in memory."""
     response = web.StreamResponse(headers={"Content-Type": _TEXT_FORMAT})
-    response.content_length = sum(map(len, parts))
     with suppress(ConnectionError):  # the scraper has given up
         await response.prepare(request)
         if request.method != "HEAD":
-            for part in parts:
+            await response.write(generate_latest(lasting))
+            async for part in in_turns(parts):
                 await response.write(part)
     return response

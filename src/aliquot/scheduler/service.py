@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from contextlib import AbstractAsyncContextManager, nullcontext
-from functools import partial
 
 from aiohttp import web
 
@@ -16,7 +15,7 @@ from aliquot.scheduler.dashboard.feed import Feed
 from aliquot.scheduler.dashboard.server import serving_dashboard
 from aliquot.scheduler.leader_election import LeaderElection
 from aliquot.scheduler.loop import Scheduler
-from aliquot.scheduler.metrics.ledger import LedgerSnapshot
+from aliquot.scheduler.metrics.ledger import ledger_page
 from aliquot.scheduler.metrics.scheduler import Metrics
 from aliquot.scheduler.settings import Settings
 
@@ -88,9 +87,9 @@ class SchedulerProcess:
 
     async def _scrape(self, request: web.Request) -> web.StreamResponse:
         """Serve the metrics. Only the leader shows the ledger, so a sum over all schedulers counts each card once."""
-        snapshot = LedgerSnapshot()
+        view = None
         if self._scheduler is not None and self._scheduler.deciding:
             self._scheduler.pod_status.count_pending()
-            snapshot = LedgerSnapshot.of(self._scheduler.cache.engine.view)
-        make_page = partial(snapshot.page, with_hami=self._settings.hami_metrics)
-        return await metrics_page(request, make_page, self._metrics.registry)
+            view = self._scheduler.cache.engine.view
+        page = await ledger_page(view, with_hami=self._settings.hami_metrics)
+        return await metrics_page(request, page.parts(), self._metrics.registry)

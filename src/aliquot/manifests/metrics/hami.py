@@ -7,9 +7,9 @@ import platform
 from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import version
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from aliquot.manifests.metrics.exposition import Exposition
+from aliquot.manifests.metrics.exposition import Columns, Exposition, Values
 from aliquot.model.cards import Card
 
 _ZONE = {"zone": "vGPU"}
@@ -28,6 +28,7 @@ _LEGACY_LABELS = {
 }
 
 Labels = Mapping[str, str]
+T = TypeVar("T")
 
 
 class Series(NamedTuple):
@@ -42,12 +43,19 @@ class Series(NamedTuple):
         if self.legacy_name:
             page.add(self.legacy_name, self.meaning, {**(legacy_labels or as_legacy(labels)), **_ZONE}, value)
 
+    def add_all(self, page: Exposition, labels: Columns, samples: Values, legacy_labels: Columns | None = None) -> None:
+        """`add`, for each row of the columns."""
+        if self.name:
+            page.add_all(self.name, self.meaning, {**labels, **_ZONE}, samples)
+        if self.legacy_name:
+            page.add_all(self.legacy_name, self.meaning, {**(legacy_labels or as_legacy(labels)), **_ZONE}, samples)
 
-def as_legacy(labels: Labels) -> dict[str, str]:
+
+def as_legacy(labels: Mapping[str, T]) -> dict[str, T]:
     return {_LEGACY_LABELS.get(key, key): value for key, value in labels.items()}
 
 
-def without(labels: Labels, key: str) -> dict[str, str]:
+def without(labels: Mapping[str, T], key: str) -> dict[str, T]:
     return {other: value for other, value in labels.items() if other != key}
 
 

@@ -1,9 +1,11 @@
 """The series of HAMi's scheduler: what is granted of each card, to each pod, and under each namespace's quota."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import starmap
+from typing import NamedTuple
 
 from aliquot.manifests.dialects import hami
-from aliquot.manifests.metrics.exposition import Exposition
+from aliquot.manifests.metrics.exposition import Column, Exposition, Values, column, transposed, values
 from aliquot.manifests.metrics.hami import Series, as_legacy, card_labels, device_uuid, instance_labels, without
 from aliquot.model.cards import ALL_CORES, MILLION, Card, Load
 from aliquot.model.pods import Pod
@@ -28,36 +30,49 @@ _QUOTA_USED = Series("hami_resource_quota_used", "QuotaUsed", "MiB or percent of
 _QUOTA_LIMIT = Series("hami_resource_quota_limit", None, "The namespace's quota, in MiB or percent of compute.")
 
 
-def add_node(
-    page: Exposition,
-    node: str,
-    cards: Sequence[Card],
-    used: Sequence[Load],
-    pods: Iterable[tuple[Pod, Mapping[int, Load]]],
-) -> None:
-    """Add a node. Loads are by position in `cards`. HAMi needs a UUID, so cards without are left out."""
-    physical = {card.uuid: card for card in cards if card.uuid and not card.profile}
-    for uuid, load in _by_physical_card(zip(cards, used, strict=True)).items():
-        _add_card(page, node, physical[uuid], load)
-    for card, load in zip(cards, used, strict=True):
-        if card.parent and load.slots:
-            _add_instance(page, node, card)
-    for pod, loads in pods:
-        for uuid, load in _by_physical_card((cards[position], load) for position, load in loads.items()).items():
-            _add_pod(page, node, pod, physical[uuid], load)
+class NodeLoads(NamedTuple):
+    """What is taken of a node's cards, in all and by each pod. Loads are by position in `cards`."""
+
+    name: str
+    cards: Sequence[Card]
+    used: Sequence[Load]
+    pods: Iterable[tuple[Pod, Mapping[int, Load]]]
 
 
-def _by_physical_card(loads: Iterable[tuple[Card, Load]]) -> dict[str, Load]:
+def add_nodes(page: Exposition, nodes: Iterable[NodeLoads]) -> None:
+    """Add the nodes' cards and pods. HAMi needs a UUID, so cards without are left out."""
+    of_cards: list[tuple[str, Card, Load]] = []
+    of_pods: list[tuple[str, Card, Load, Pod]] = []
+    instances: list[tuple[str, Card]] = []
+    for node, cards, used, pods in nodes:
+        physical = {card.uuid: card for card in cards if card.uuid and not card.profile}
+        for uuid, load in _by_physical_card(cards, enumerate(used)).items():
+            of_cards.append((node, physical[uuid], load))
+        instances += [(node, card) for card, load in zip(cards, used, strict=True) if card.parent and load.slots]
+        for pod, loads in pods:
+            for uuid, load in _by_physical_card(cards, loads.items()).items():
+                of_pods.append((node, physical[uuid], load, pod))
+    if of_cards:
+        _add_cards(page, *zip(*of_cards, strict=True))
+    if instances:
+        labels, legacy = map(transposed, zip(*starmap(_instance_labels, instances), strict=True))
+        _INSTANCE.add_all(page, labels, values([1] * len(instances)), legacy)
+    if of_pods:
+        _add_pods(page, *zip(*of_pods, strict=True))
+
+
+def _by_physical_card(cards: Sequence[Card], loads: Iterable[tuple[int, Load]]) -> dict[str, Load]:
     """Sum loads by physical card. A granted MIG instance takes its share of the parent's compute."""
     sums: dict[str, Load] = {}
-    for card, load in loads:
-        if uuid := device_uuid(card):
+    for position, load in loads:
+        if uuid := device_uuid(card := cards[position]):
             part = load._replace(cores=card.share * ALL_CORES // MILLION) if card.parent and load.slots else load
             sums[uuid] = sums[uuid].plus(part) if uuid in sums else part
     return sums
 
 
-def _add_instance(page: Exposition, node: str, instance: Card) -> None:
+def _instance_labels(node: str, instance: Card) -> tuple[dict[str, str], dict[str, str]]:
+    """The current and the legacy labels of a MIG instance."""
     card, identity = without(card_labels(node, instance, ""), "device_type"), instance_labels(instance)
     placement, name = {"placement_start": "", "placement_size": ""}, f"{instance.profile}-{instance.uuid}"
     if site := instance.site:
@@ -67,30 +82,47 @@ def _add_instance(page: Exposition, node: str, instance: Card) -> None:
         name = f"{instance.profile}-{site.gpu_instance}"
         if site.compute_instance:
             name += f"-{site.compute_instance}"
-    _INSTANCE.add(page, card | identity | placement, 1, as_legacy(card) | {"migname": name})
+    return card | identity | placement, as_legacy(card) | {"migname": name}
 
 
-def _add_card(page: Exposition, node: str, card: Card, load: Load) -> None:
-    labels = card_labels(node, card, card.model)
-    with_cores = labels | {"device_cores": str(card.cores)}
-    _MEMORY_LIMIT.add(page, labels, card.memory_mib << 20)
-    _CORE_LIMIT.add(page, labels, card.cores)
-    _MEMORY.add(page, with_cores, load.memory_mib << 20)
-    _CORES.add(page, labels, load.cores)
-    _SHARED.add(page, labels, load.slots)
-    _OVERVIEW.add(page, with_cores | {"device_memory_limit": str(card.memory_mib)}, load.memory_mib << 20)
-    _FULLNESS.add(page, labels, _fullness(card, load), as_legacy(without(labels, "device_type")))
+def _add_cards(page: Exposition, nodes: Sequence[str], cards: Sequence[Card], loads: Sequence[Load]) -> None:
+    labels = {
+        "node": column(nodes),
+        "device_index": column([str(card.index) for card in cards]),
+        "device_uuid": column([card.uuid or "" for card in cards]),
+        "device_type": column([card.model for card in cards]),
+    }
+    with_cores = labels | {"device_cores": column([str(card.cores) for card in cards])}
+    with_size = with_cores | {"device_memory_limit": column([str(card.memory_mib) for card in cards])}
+    memory = values([load.memory_mib << 20 for load in loads])
+    _MEMORY_LIMIT.add_all(page, labels, values([card.memory_mib << 20 for card in cards]))
+    _CORE_LIMIT.add_all(page, labels, values([card.cores for card in cards]))
+    _MEMORY.add_all(page, with_cores, memory)
+    _CORES.add_all(page, labels, values([load.cores for load in loads]))
+    _SHARED.add_all(page, labels, values([load.slots for load in loads]))
+    _OVERVIEW.add_all(page, with_size, memory)
+    _FULLNESS.add_all(page, labels, _fullness(cards, loads), as_legacy(without(labels, "device_type")))
 
 
-def _add_pod(page: Exposition, node: str, pod: Pod, card: Card, load: Load) -> None:
-    """Add a pod's load on one card. As in HAMi, its containers are merged and called container 0."""
-    labels = {"namespace": pod.namespace, "pod": pod.name, "container_index": "0", "device_uuid": card.uuid or ""}
+def _add_pods(
+    page: Exposition, nodes: Sequence[str], cards: Sequence[Card], loads: Sequence[Load], pods: Sequence[Pod]
+) -> None:
+    """Add each pod's load on one card. As in HAMi, its containers are merged and called container 0."""
+    labels: dict[str, Column | str] = {
+        "namespace": column([pod.namespace for pod in pods]),
+        "pod": column([pod.name for pod in pods]),
+        "container_index": "0",
+        "device_uuid": column([card.uuid or "" for card in cards]),
+    }
+    node = column(nodes)
     labels, legacy = labels | {"node": node}, as_legacy(labels) | {"nodename": node}
-    _POD_MEMORY.add(page, labels, load.memory_mib << 20, legacy)
-    _POD_CORES.add(page, labels, load.cores, legacy)
-    _OLD_POD_MEMORY.add(page, labels, load.memory_mib << 20, legacy | {"deviceusedcore": str(load.cores)})
-    _OLD_POD_FULLNESS.add(page, labels, _fullness(card, load), legacy)
-    _OLD_POD_CORES.add(page, labels, load.cores, legacy)
+    with_cores = legacy | {"deviceusedcore": column([str(load.cores) for load in loads])}
+    memory, cores = values([load.memory_mib << 20 for load in loads]), values([load.cores for load in loads])
+    _POD_MEMORY.add_all(page, labels, memory, legacy)
+    _POD_CORES.add_all(page, labels, cores, legacy)
+    _OLD_POD_MEMORY.add_all(page, labels, memory, with_cores)
+    _OLD_POD_FULLNESS.add_all(page, labels, _fullness(cards, loads), legacy)
+    _OLD_POD_CORES.add_all(page, labels, cores, legacy)
 
 
 def add_quota(page: Exposition, quota: NamespaceQuota, used: Load) -> None:
@@ -103,5 +135,6 @@ def add_quota(page: Exposition, quota: NamespaceQuota, used: Load) -> None:
             _QUOTA_LIMIT.add(page, labels, limit)
 
 
-def _fullness(card: Card, load: Load) -> float | None:
-    return load.memory_mib / card.memory_mib if card.memory_mib else None
+def _fullness(cards: Sequence[Card], loads: Sequence[Load]) -> Values:
+    pairs = zip(cards, loads, strict=True)
+    return values([load.memory_mib / card.memory_mib if card.memory_mib else None for card, load in pairs])
