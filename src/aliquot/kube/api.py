@@ -4,8 +4,8 @@ import asyncio
 import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from typing import Any
+from contextlib import asynccontextmanager, suppress
+from typing import Any, NamedTuple
 
 import aiohttp
 import msgspec
@@ -68,6 +68,11 @@ class Silence(ApiError):
     """A streamed reply began, and then nothing more came in time."""
 
 
+class _Reply(NamedTuple):
+    response: aiohttp.ClientResponse
+    body: bytes
+
+
 class Api:
     """A client for one API server. Every failure is raised as an ApiError."""
 
@@ -106,22 +111,23 @@ class Api:
 
         `lands_within` has the server abandon the request so many seconds after this call, however often it is sent.
         """
-        opening = self._open(method, path, body, params, media_type, seconds=seconds, lands_within=lands_within)
-        async with opening as response:
-            return await response.read()
+        reply = await self._open(method, path, body, params, media_type, seconds=seconds, lands_within=lands_within)
+        return reply.body
 
     async def stream(
         self, path: str, params: Params, *, silent_seconds: float, media_type: str = JSON
     ) -> AsyncGenerator[bytes, None]:
         """Yield a long reply in the chunks in which it arrives."""
-        async with self._open("GET", path, None, params, media_type, silent_seconds=silent_seconds) as response:
-            try:
+        reply = await self._open("GET", path, None, params, media_type, silent_seconds=silent_seconds)
+        try:
+            async with reply.response as response:
                 async for chunk in response.content.iter_any():
                     yield chunk
-            except aiohttp.ServerTimeoutError:
-                raise Silence(NO_ANSWER, f"GET {path}: no answer in time") from None
+        except aiohttp.ServerTimeoutError:
+            raise Silence(NO_ANSWER, f"GET {path}: no answer in time") from None
+        except (aiohttp.ClientError, OSError) as error:
+            raise self._unreachable(error) from None
 
-    @asynccontextmanager
     async def _open(
         self,
         method: str,
@@ -133,7 +139,7 @@ class Api:
         seconds: float | None = None,
         silent_seconds: float | None = None,
         lands_within: int | None = None,
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
+    ) -> _Reply:
         """Send a request no sooner than Retry-After allows, and again if the server asks for that and there is time."""
         started = time.monotonic()
         patience = LONGEST_SECONDS if seconds is None else seconds / 2
@@ -151,18 +157,13 @@ class Api:
                 break
             if lands_within is not None:
                 params = {**(params or {}), "timeout": f"{lands_within - waited:.3g}s"}
-            sending = self._send(method, path, body, params, media_type, seconds and seconds - waited, silent_seconds)
-            async with AsyncExitStack() as stack:
-                try:
-                    response = await stack.enter_async_context(sending)
-                except _TryAgain as again:
-                    error = again.error
-                    continue
-                yield response
-                return
+            left = seconds and seconds - waited
+            try:
+                return await self._send(method, path, body, params, media_type, left, silent_seconds)
+            except _TryAgain as again:
+                error = again.error
         raise error or Throttled(f"{method} {path}: not sent, since the API server has asked for a pause")
 
-    @asynccontextmanager
     async def _send(
         self,
         method: str,
@@ -172,7 +173,8 @@ class Api:
         media_type: str,
         seconds: float | None,
         silent_seconds: float | None,
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
+    ) -> _Reply:
+        """With `silent_seconds`, the caller reads the body of a successful reply, and releases the response."""
         credentials = self._credentials
         try:
             await credentials.refresh()
@@ -185,9 +187,8 @@ class Api:
             headers["Authorization"] = credentials.authorization
         try:
             # Not aiohttp's total limit, which swallows a cancellation that comes at the same moment.
-            async with (
-                asyncio.timeout(seconds),
-                self._session.request(
+            async with asyncio.timeout(seconds):
+                response = await self._session.request(
                     method,
                     credentials.server + path,
                     data=body if body is None or isinstance(body, bytes) else msgspec.json.encode(body),
@@ -198,17 +199,20 @@ class Api:
                     server_hostname=credentials.server_name,
                     proxy=credentials.proxy,
                     allow_redirects=False,
-                ) as response,
-            ):
+                )
                 if response.status == 401:
                     credentials.expire()
                 if response.status >= 300:
                     raise self._failure(method, path, response, await response.read())
-                yield response
+                return _Reply(response, await response.read() if silent_seconds is None else b"")
         except (aiohttp.ClientError, OSError) as error:
-            cause = "no answer in time" if isinstance(error, TimeoutError) else _cause(error)
-            route = f" through the proxy {proxy_name(credentials.proxy)}" if credentials.proxy else ""
-            raise ApiError(NO_ANSWER, f"cannot reach the API server at {credentials.server}{route}: {cause}") from None
+            raise self._unreachable(error) from None
+
+    def _unreachable(self, error: Exception) -> ApiError:
+        credentials = self._credentials
+        cause = "no answer in time" if isinstance(error, TimeoutError) else _cause(error)
+        route = f" through the proxy {proxy_name(credentials.proxy)}" if credentials.proxy else ""
+        return ApiError(NO_ANSWER, f"cannot reach the API server at {credentials.server}{route}: {cause}")
 
     def _failure(self, method: str, path: str, response: aiohttp.ClientResponse, reply: bytes) -> Exception:
         message = f"{method} {path}: {response.status} {_status_message(reply) or response.reason}"
