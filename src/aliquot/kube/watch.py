@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from aliquot.kube.api import NO_ANSWER, Api, ApiError, Silence
+from aliquot.kube.turns import in_turns
 
 log = logging.getLogger(__name__)
 
@@ -127,13 +128,23 @@ class Reflector:
             self._gone(self._known.pop())
 
     async def _list(self) -> None:
-        listed = set()
-        async for page in pages(self._api, self._collection):
-            for item in page.items or ():
-                uid = _decode_head(item).metadata.uid
-                listed.add(uid)
-                self._known.add(uid)
-                self._changed(item)
+        """Each page is asked for before the last is read, so that the server prepares it meanwhile."""
+        listed, paged = set(), pages(self._api, self._collection)
+        following = asyncio.ensure_future(anext(paged))
+        try:
+            while True:
+                page = await following
+                if page.metadata.next_page:
+                    following = asyncio.ensure_future(anext(paged))
+                async for item in in_turns(page.items or ()):
+                    uid = _decode_head(item).metadata.uid
+                    listed.add(uid)
+                    self._known.add(uid)
+                    self._changed(item)
+                if not page.metadata.next_page:
+                    break
+        finally:
+            following.cancel()
         for uid in self._known - listed:
             self._gone(uid)
         self._known = listed

@@ -53,7 +53,7 @@ def test_marks_that_were_copied_from_a_running_pod_stay_aliquots():
 
 def test_a_mark_whose_value_was_changed_is_the_authors_from_then_on():
     changed = MARKED | {DO_NOT_DISRUPT: "1h"}
-    patch = marks.changes(changed, marks.left_to_aliquot(changed))
+    patch = marks.changes(changed, marks.left_to_aliquot(marks.authors(changed)))
     assert marks.authors(changed | patch | {DO_NOT_DISRUPT: "true"}) == {DO_NOT_DISRUPT: "true"}
     assert marks.changes(changed, ()) == {SAFE_TO_EVICT: None, MARKS: None}
 
@@ -61,4 +61,4 @@ def test_a_mark_whose_value_was_changed_is_the_authors_from_then_on():
 @pytest.mark.parametrize("record", ['{"version": 2, "keys": []}', "[", '{"version": 1, "keys": 3}'])
 def test_with_an_unreadable_list_the_marks_are_the_authors_and_nothing_is_removed(record):
     annotations = MARKED | {MARKS: record}
-    assert (marks.is_marked_to_stay(annotations), marks.changes(annotations, ())) == (True, {})
+    assert (marks.is_marked_to_stay(marks.authors(annotations)), marks.changes(annotations, ())) == (True, {})

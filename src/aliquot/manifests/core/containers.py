@@ -9,6 +9,7 @@ from aliquot.model.nodes import CPU, MEMORY
 
 PIDS = "pids"
 LIMIT_ONLY = frozenset({PIDS, "swap"})  # a limit on these is no request, and no node counts them
+_RESIZE_PENDING = "PodResizePending"
 
 
 class Container(NamedTuple):
@@ -75,8 +76,21 @@ def pod_level_requests(source: corev1.Pod, overhead: dict[str, int], problems: l
     return requests
 
 
+def sizes_in(status: corev1.PodStatus) -> corev1.PodStatus:
+    """The parts of a pod's status that `apply_resize` and `pod_level_requests` read."""
+    return corev1.PodStatus(
+        container_statuses=[
+            corev1.ContainerStatus(each.name, resources=each.resources, allocated_resources=each.allocated_resources)
+            for each in status.all_containers
+        ],
+        resources=status.resources,
+        allocated_resources=status.allocated_resources,
+        conditions=[each for each in status.conditions if each.type == _RESIZE_PENDING],
+    )
+
+
 def _is_resize_refused(status: corev1.PodStatus) -> bool:
-    return any(each.type == "PodResizePending" and each.reason == "Infeasible" for each in status.conditions)
+    return any(each.type == _RESIZE_PENDING and each.reason == "Infeasible" for each in status.conditions)
 
 
 def read_amounts(written: dict[str, corev1.Quantity], place: str, problems: list[str]) -> dict[str, int]:

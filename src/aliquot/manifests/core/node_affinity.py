@@ -18,12 +18,12 @@ from aliquot.model.selectors import (
 
 
 def node_filter(spec: corev1.PodSpec) -> NodeFilter:
-    affinity = (spec.affinity.node_affinity if spec.affinity else None) or corev1.NodeAffinity()
+    affinity = spec.affinity.node_affinity if spec.affinity else None
     return NodeFilter(
-        _equals(spec.node_selector),
-        node_terms(affinity.required),
+        _equals(spec.node_selector) if spec.node_selector else (),
+        node_terms(affinity.required) if affinity else None,
         tuple(map(read_toleration, spec.tolerations)),
-        preferred=tuple((min(max(each.weight, 0), 100), _node_term(each.preference)) for each in affinity.preferred),
+        preferred=tuple(map(_preference, affinity.preferred)) if affinity else (),
         features=needed_features(spec),
     )
 
@@ -38,6 +38,10 @@ def label_selector(selector: corev1.LabelSelector) -> Selector:
 
 def _equals(labels: Mapping[str, str]) -> Selector:
     return tuple(Requirement(key, Operator.IN, (value,)) for key, value in sorted(labels.items()))
+
+
+def _preference(written: corev1.NodePreference) -> tuple[int, NodeTerm]:
+    return min(max(written.weight, 0), 100), _node_term(written.preference)
 
 
 def _node_term(term: corev1.NodeSelectorTerm) -> NodeTerm:

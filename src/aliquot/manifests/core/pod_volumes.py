@@ -30,13 +30,15 @@ class Mounts(NamedTuple):
 
     @classmethod
     def of(cls, source: corev1.Pod) -> "Mounts | None":
-        claims, exclusive_uses, attachments = {}, list[ExclusiveUse](), list[Attachment]()
+        claims = {}
+        exclusive_uses: list[ExclusiveUse] = []
+        attachments: list[Attachment] = []
         for volume in source.spec.volumes:
             if volume.persistent_volume_claim:
                 claims[volume.persistent_volume_claim.claim_name] = False
             elif volume.ephemeral:
                 claims[ephemeral_name(source, volume)] = True
-            else:
+            elif not volume.projected:  # as the token that nearly every pod has
                 exclusive_uses += inline_exclusive_uses(volume)
                 attachments += inline_attachments(volume)
         if not (claims or exclusive_uses or attachments):

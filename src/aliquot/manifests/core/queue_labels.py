@@ -7,4 +7,7 @@ VOLCANO_QUEUE = "scheduling.volcano.sh/queue-name"  # an annotation, which count
 
 
 def named_queue(labels: Mapping[str, str]) -> str | None:
-    return next(filter(None, map(labels.get, QUEUE_KEYS)), None)
+    for key in QUEUE_KEYS:
+        if name := labels.get(key):
+            return name
+    return None

@@ -1,6 +1,5 @@
 """The interface that each way of asking for a GPU implements."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
@@ -68,9 +67,10 @@ class Dialect(Struct, frozen=True):
 
 def with_unrecorded(uses: list[CardUse], requests: Requests) -> list[CardUse]:
     """Add a use of an unknown card for each card that a container asked for and `uses` lacks."""
-    recorded = Counter(use.container for use in uses)
+    recorded = [use.container for use in uses]
     for name, request in requests.items():
-        asked = request.share
-        share = Share(min(asked.memory_mib, MAX_CARD_MIB), asked.portion, asked.cores, asked.profile)
-        uses = uses + [CardUse(name, share, request.phase)] * (min(request.count, MAX_CARDS_PER_NODE) - recorded[name])
+        if (missing := min(request.count, MAX_CARDS_PER_NODE) - recorded.count(name)) > 0:
+            asked = request.share
+            share = Share(min(asked.memory_mib, MAX_CARD_MIB), asked.portion, asked.cores, asked.profile)
+            uses = uses + [CardUse(name, share, request.phase)] * missing
     return uses

@@ -1,8 +1,8 @@
 """Aliquot's own stored formats: a node's cards, and a pod's annotations. docs/formats.md describes them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Annotated, NamedTuple, TypeVar
 
 import msgspec
@@ -166,8 +166,13 @@ def check_version(key: str, version: int) -> None:
 
 def decode_stored(key: str, text: str, kind: type[_Format]) -> _Format:
     try:
-        check_version(key, msgspec.json.decode(text, type=Versioned).version)
-        return msgspec.json.decode(text, type=kind)
+        try:
+            stored = msgspec.json.decode(text, type=kind)
+        except msgspec.ValidationError:  # another version is the likelier cause
+            check_version(key, msgspec.json.decode(text, type=Versioned).version)
+            raise
+        check_version(key, stored.version)
+        return stored
     except (msgspec.MsgspecError, RecursionError) as error:
         raise Malformed(f"{key}: {error}") from None
 
@@ -175,8 +180,8 @@ def decode_stored(key: str, text: str, kind: type[_Format]) -> _Format:
 def read_cards(text: str, key: str = CARDS) -> tuple[Card, ...]:
     """Decode a node's cards. Each card in MIG mode is followed by its instances."""
     cards: list[Card] = []
-    for stored in decode_stored(key, text, _Cards).cards:
-        card = msgspec.convert(stored, Card, from_attributes=True)
+    listed = decode_stored(key, text, _Cards).cards
+    for stored, card in zip(listed, msgspec.convert(listed, list[Card], from_attributes=True), strict=True):
         cards.append(card if stored.instances is None else msgspec.structs.replace(card, mode=CardMode.DIVIDED))
         for each in stored.instances or ():
             if not each.profile:
@@ -187,7 +192,8 @@ def read_cards(text: str, key: str = CARDS) -> tuple[Card, ...]:
 
 
 def read_agent_status(text: str) -> AgentStatus:
-    return msgspec.convert(decode_stored(CARDS, text, _Cards), AgentStatus, from_attributes=True)
+    stored = decode_stored(CARDS, text, _Cards)
+    return AgentStatus(stored.accepting, stored.problems)
 
 
 def write_cards(cards: Sequence[Card], status: AgentStatus = AgentStatus()) -> str:  # noqa: B008 - it is frozen
@@ -205,7 +211,11 @@ def read_grants(text: str) -> Grants:
 
 
 def _as_grants(containers: dict[str, list[_Grant]]) -> Grants:
-    return msgspec.convert(containers, dict[str, tuple[Grant, ...]], from_attributes=True)
+    return {container: tuple(map(_as_grant, given)) for container, given in containers.items()}
+
+
+def _as_grant(g: _Grant) -> Grant:
+    return Grant(g.uuid, g.memory_mib, g.cores, g.index, g.profile, g.ceiling_mib, g.resource)
 
 
 def _stored(grants: Grants) -> dict[str, list[_Grant]]:
@@ -282,13 +292,21 @@ def write_requeued() -> str:
     return msgspec.json.encode(Versioned(VERSION)).decode()
 
 
+_OPTIONAL: dict[str, Callable[[str], object]] = {
+    REFUSED: partial(decode_stored, REFUSED, kind=_Refused),
+    NOMINATION: partial(decode_stored, NOMINATION, kind=_Nomination),
+    MARKS: read_marks,
+    RESIZE_REPORT: partial(decode_stored, RESIZE_REPORT, kind=Versioned),
+}
+
+
 def unreadable_annotations(annotations: Mapping[str, str]) -> list[str]:
     """A warning for each refusal, nomination, list of marks or report that cannot be read. It counts as absent."""
     causes = []
-    for key, kind in ((REFUSED, _Refused), (NOMINATION, _Nomination), (MARKS, _Marks), (RESIZE_REPORT, Versioned)):
+    for key, read in _OPTIONAL.items():
         if text := annotations.get(key):
             try:
-                decode_stored(key, text, kind)
+                read(text)
             except Malformed as error:
                 causes.append(f"{error}; it counts as absent")
     return causes

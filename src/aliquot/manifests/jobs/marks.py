@@ -12,13 +12,15 @@ from aliquot.manifests.dialects import native
 DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"
 _SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
 _VALUES = {_SAFE_TO_EVICT: "false", DO_NOT_DISRUPT: "true"}
-KEYS = (*_VALUES, native.MARKS)
+_ALL = tuple(_VALUES)
+KEYS = (*_ALL, native.MARKS)
 
 
 def own(annotations: Mapping[str, str]) -> tuple[str, ...]:
     """The keys of the marks that Aliquot wrote, and whose values nobody has changed since."""
-    listed = _listed(annotations) or ()
-    return tuple(key for key, value in _VALUES.items() if key in listed and annotations.get(key) == value)
+    if not (listed := _listed(annotations)):
+        return ()
+    return tuple([key for key, value in _VALUES.items() if key in listed and annotations.get(key) == value])
 
 
 def authors(annotations: Mapping[str, str]) -> dict[str, str]:
@@ -27,15 +29,14 @@ def authors(annotations: Mapping[str, str]) -> dict[str, str]:
     return {key: annotations[key] for key in _VALUES if key in annotations and key not in ours}
 
 
-def left_to_aliquot(annotations: Mapping[str, str]) -> tuple[str, ...]:
-    theirs = authors(annotations)
-    return tuple(key for key in _VALUES if key not in theirs)
+def left_to_aliquot(of_author: Mapping[str, str]) -> tuple[str, ...]:
+    """The keys of the marks that are not among the `authors`."""
+    return tuple(key for key in _VALUES if key not in of_author) if of_author else _ALL
 
 
-def is_marked_to_stay(annotations: Mapping[str, str]) -> bool:
-    """Whether the pod's author has told an autoscaler not to move it."""
-    theirs = authors(annotations)
-    return theirs.get(DO_NOT_DISRUPT, "false") != "false" or theirs.get(_SAFE_TO_EVICT) == "false"
+def is_marked_to_stay(of_author: Mapping[str, str]) -> bool:
+    """Whether the `authors` marks tell an autoscaler not to move the pod."""
+    return of_author.get(DO_NOT_DISRUPT, "false") != "false" or of_author.get(_SAFE_TO_EVICT) == "false"
 
 
 def holds_karpenter(annotations: Mapping[str, str], age: float) -> bool:
@@ -60,7 +61,7 @@ def changes(annotations: Mapping[str, str], keys: Collection[str]) -> dict[str, 
 
 def _listed(annotations: Mapping[str, str]) -> tuple[str, ...] | None:
     """The keys that Aliquot's annotation lists. None if it is absent, or cannot be read."""
-    if native.MARKS in annotations:
-        with suppress(Malformed):
-            return native.read_marks(annotations[native.MARKS])
-    return None
+    try:
+        return native.read_marks(annotations[native.MARKS]) if native.MARKS in annotations else None
+    except Malformed:
+        return None

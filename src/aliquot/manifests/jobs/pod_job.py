@@ -9,7 +9,7 @@ from msgspec import structs
 
 from aliquot.manifests.api import kinds
 from aliquot.manifests.api.kinds import Kind, Lister
-from aliquot.manifests.api.values import Malformed, duration, first
+from aliquot.manifests.api.values import Malformed, duration
 from aliquot.manifests.core import kueue_keys
 from aliquot.manifests.core.queue_labels import QUEUE_KEYS, VOLCANO_QUEUE, named_queue
 from aliquot.manifests.jobs import marks, queue_access
@@ -27,7 +27,7 @@ from aliquot.model.unschedulable import PodProblem, Reason
 PREEMPTIBILITY = "kai.scheduler/preemptibility"
 PREEMPTIBLE = {"preemptible": True, "non-preemptible": False}
 TASK_PRIORITY = "kai.scheduler/task-priority"
-DURATIONS = ("kai.scheduler/staleness-grace-period", "kai.scheduler/preemption-delay")
+_GRACE, _DELAY = DURATIONS = ("kai.scheduler/staleness-grace-period", "kai.scheduler/preemption-delay")
 # The keys that take effect on an owner or a PodGroup of any kind, and on any pod.
 OWNER_KEYS = Keys(
     (*QUEUE_KEYS, PREEMPTIBILITY, "priorityClassName", kueue_keys.QUEUE, kueue_keys.PRIORITY_CLASS),
@@ -87,42 +87,44 @@ class _JobResolver:
         elif queue and refs.grants and pod.node and not self._lister(kinds.LEAF_QUEUE, queue):  # no limit would hold
             queue = granted_queue(refs.grants) or queue
         priority = self._priority(queue)
-        declared = first(info.preemptibility or info.labels.get(PREEMPTIBILITY) for info in self._infos)
+        declared = self._first(lambda info: info.preemptibility or info.labels.get(PREEMPTIBILITY))
         may_borrow = (
             owners.local_queue is not None and owners.local_queue.queue == queue
         )  # at any priority, as in Kueue
         preemptible = PREEMPTIBLE.get(declared or "", not queue or may_borrow or priority < _NON_PREEMPTIBLE_PRIORITY)
-        grace = self._seconds(lambda info: info.grace_seconds, "staleness-grace-period")
-        delay = self._seconds(lambda info: info.preemption_delay, "preemption-delay") or 0.0
-        since = max(job.created or pod.created, self._time("last-eviction-timestamp") or 0.0)
+        grace = self._seconds(lambda info: info.grace_seconds, _GRACE)
+        delay = self._seconds(lambda info: info.preemption_delay, _DELAY) or 0.0
+        evicted = self._time("kai.scheduler/last-eviction-timestamp") if delay > 0 else None
         may_preempt = refs.may_preempt and (not owners.groups or all(group.may_preempt for group in owners.groups))
         job = structs.replace(
             job,
             queue=queue,
             preemptible=preemptible,
             may_preempt=may_preempt,
-            last_start=self._time("last-start-timestamp"),
-            stale_since=self._time("stale-podgroup-timestamp"),
+            last_start=self._time("kai.scheduler/last-start-timestamp"),
+            stale_since=self._time("kai.scheduler/stale-podgroup-timestamp"),
             grace_seconds=job.grace_seconds if grace is None else None if grace < 0 else grace,
-            evicts_from=since + delay if delay > 0 else 0.0,
+            evicts_from=max(job.created or pod.created, evicted or 0.0) + delay if delay > 0 else 0.0,
         )
         if job.key and not job.root.is_gang:  # siblings are one job only where their terms are equal
             terms = queue or "", priority, preemptible, may_preempt, job.evicts_from
             job = structs.replace(job, key="/".join(map(str, (job.key, *terms))))
         owner, service = refs.owner, owners.service
         task_priority = pod.labels.get(TASK_PRIORITY, "")
-        stays = marks.is_marked_to_stay(refs.annotations)
+        authors_marks, pinned = marks.authors(refs.annotations), is_pinned(owner)
+        stays = marks.is_marked_to_stay(authors_marks)
         # A member that another scheduler bound must not keep its gang from being evicted whole.
         goes_with_gang = owners.is_in_kueue_group or (bool(owners.groups) and job.root.is_gang and not pod.uses_gpu)
         answers_to_queue = refs.ours or refs.takes_default_queue or goes_with_gang
-        is_in_reach = pod.evictable and not is_pinned(owner) and (answers_to_queue or queue is None)
+        is_in_reach = pod.evictable and not pinned and (answers_to_queue or queue is None)
         is_invalid = owners.problem and pod.state is PodState.PENDING
         return structs.replace(
             pod,
             job=_interned(job),
             sub_group=owners.sub_group,
             priority=priority,
-            rank=(LEADER_RANK if is_leader(pod.labels) else 0) + _task_priority(task_priority),
+            rank=(LEADER_RANK if is_leader(pod.labels) else 0)
+            + (_task_priority(task_priority) if task_priority else 0),
             blocked=pod.blocked or (PodProblem(Reason.GROUP_INVALID, owners.problem) if is_invalid else None),
             owner=f"{pod.namespace}/{owner.kind}/{owner.name}" if owner else "",
             evictable=is_in_reach and preemptible,
@@ -130,9 +132,9 @@ class _JobResolver:
             stays=stays,
             movable=pod.movable and refs.ours and owners.would_be_recreated and not stays,
             # Karpenter would keep an otherwise empty node for a DaemonSet's marked pod.
-            marks=() if is_pinned(owner) or pod.placeholder else marks.left_to_aliquot(refs.annotations),
+            marks=() if pinned or pod.placeholder else marks.left_to_aliquot(authors_marks),
             is_foreign=not refs.ours,
-            is_pinned=is_pinned(owner),
+            is_pinned=pinned,
             keeps_node=compacting and (owner is None or stays),
             is_service=owner is not None and traits_of(owner.kind).is_service,
             service=service if service and (compacting or (queue and self._lister(kinds.QUEUE, queue))) else "",
@@ -141,7 +143,7 @@ class _JobResolver:
         )
 
     def _queue(self) -> str | None:
-        named = first(info.queue or named_queue(info.labels) for info in self._infos)
+        named = self._first(lambda info: info.queue or named_queue(info.labels))
         local = self._owners.local_queue
         if not named and local and self._owners.kueue_label:
             return local.queue
@@ -150,22 +152,31 @@ class _JobResolver:
                 return of_volcano
         if named or not self._refs.takes_default_queue:
             return named or None
-        if project := first(info.labels.get("project") for info in self._infos):
+        if project := self._first(lambda info: info.labels.get("project")):
             pool = self._pod.labels.get("kai.scheduler/node-pool")
             if self._lister(kinds.KAI_QUEUE, name := f"{project}-{pool}" if pool else project):
                 return name
         namespace = self._lister(kinds.NAMESPACE, self._pod.namespace)
         if namespace is None:
             self.unseen = self.unseen or kinds.NAMESPACE
-        elif named := first(map(named_queue, (namespace.labels, namespace.annotations))) or self._volcano_queue(
-            namespace
+        elif (
+            named := named_queue(namespace.labels)
+            or named_queue(namespace.annotations)
+            or self._volcano_queue(namespace)
         ):
             return named
         if local:
             return local.queue
-        return first(
-            name for name in _DEFAULT_QUEUES if self._lister(kinds.QUEUE, name) or self._lister(kinds.KAI_QUEUE, name)
-        )
+        for name in _DEFAULT_QUEUES:
+            if self._lister(kinds.QUEUE, name) or self._lister(kinds.KAI_QUEUE, name):
+                return name
+        return None
+
+    def _first(self, setting: Callable[[GroupInfo], str | None]) -> str | None:
+        for info in self._infos:
+            if value := setting(info):
+                return value
+        return None
 
     def _volcano_queue(self, info: GroupInfo) -> str | None:
         name = info.annotations.get(VOLCANO_QUEUE)
@@ -173,13 +184,13 @@ class _JobResolver:
 
     def _priority(self, queue: str | None) -> int:
         if local := self._owners.local_queue:
-            of_kueue = first(info.labels.get(kueue_keys.PRIORITY_CLASS) for info in self._infos)
+            of_kueue = self._first(lambda info: info.labels.get(kueue_keys.PRIORITY_CLASS))
             if of_kueue in local.terms.priority_classes:
                 return local.terms.priority_classes[of_kueue]
         for group in self._owners.groups:
             if group.priority not in (None, self._pod.priority):
                 return group.priority or 0
-        named = first(info.priority_class or info.labels.get("priorityClassName") for info in self._infos)
+        named = self._first(lambda info: info.priority_class or info.labels.get("priorityClassName"))
         if named and (value := self._lister(kinds.PRIORITY_CLASS, named)) is not None:
             return int(value)
         has_own = not named and (self._refs.priority_class or self._pod.priority)
@@ -194,13 +205,13 @@ class _JobResolver:
         for info in self._infos:
             if in_spec(info) is not None:
                 return in_spec(info)
-            if text := info.annotations.get(f"kai.scheduler/{key}"):
+            if text := info.annotations.get(key):
                 with suppress(Malformed):
                     return duration(key, text)
         return None
 
     def _time(self, key: str) -> float | None:
-        if text := first(info.annotations.get(f"kai.scheduler/{key}") for info in self._infos):
+        if text := self._first(lambda info: info.annotations.get(key)):
             with suppress(ValueError):
                 return seconds(datetime.fromisoformat(text))
         return None

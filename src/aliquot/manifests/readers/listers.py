@@ -1,5 +1,6 @@
 """Caches the objects that pods refer to, and tracks which pods must be read again when one changes."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
@@ -13,6 +14,8 @@ from aliquot.manifests.jobs.group_trees import GroupTrees, read_inline_groups
 from aliquot.manifests.jobs.local_queues import LocalQueues
 from aliquot.manifests.jobs.queue_access import QueueSelectors
 
+_Key = tuple[Kind, str, str]  # equal to a `Ref`, and quicker to make
+
 
 class Listers:
     """Holds a summary of each object that is no pod or node. A lookup makes the pod that asked depend on it."""
@@ -22,9 +25,9 @@ class Listers:
         self.queue_selectors = QueueSelectors()  # likewise
         self._stale: set[str] = set()  # UIDs of pods that depend on an object that has since changed
         self._local_queues = LocalQueues()
-        self._entries: dict[Ref, Any] = {}
-        self._dependents: dict[Ref, set[str]] = {}
-        self._dependencies: dict[str, list[Ref]] = {}
+        self._entries: dict[_Key, Any] = {}
+        self._dependents: defaultdict[_Key, set[str]] = defaultdict(set)
+        self._dependencies: defaultdict[str, list[_Key]] = defaultdict(list)
 
     def put(self, kind: Kind, source: corev1.Object, problem: str | None) -> None:
         ref = Ref(kind, source.metadata.namespace, source.metadata.name)
@@ -65,17 +68,17 @@ class Listers:
         """Return the object's summary, mostly a `GroupInfo`, or None. Records that the pod `uid` depends on it."""
         if kind is kinds.LOCAL_QUEUE and not self._local_queues:  # every pod asks, so nothing is recorded until then
             return None
-        ref = Ref(kind, namespace if kind.namespaced else "", name)
-        self._dependents.setdefault(ref, set()).add(uid)
-        self._dependencies.setdefault(uid, []).append(ref)
-        return self._entries.get(ref)
+        key = kind, namespace if kind.namespaced else "", name
+        self._dependents[key].add(uid)
+        self._dependencies[uid].append(key)
+        return self._entries.get(key)
 
     def forget(self, uid: str) -> None:
         self._stale.discard(uid)
-        for ref in set(self._dependencies.pop(uid, ())):
-            self._dependents[ref].discard(uid)
-            if not self._dependents[ref]:
-                del self._dependents[ref]
+        for key in self._dependencies.pop(uid, ()):
+            (dependents := self._dependents[key]).discard(uid)
+            if not dependents:
+                del self._dependents[key]
 
     def refresh(self) -> None:
         """Bring up to date the summaries that come from several objects."""

@@ -159,7 +159,9 @@ def _with_node_annotations(cards: list[Card], annotations: Mapping[str, str]) ->
     """Sort the cards, and apply HAMi's cordons and link scores, which name them by UUID."""
     cordoned = comma_list(annotations.get(hami_annotations.CORDON, ""))
     links = hami_annotations.link_scores(annotations.get(hami_annotations.SCORES, ""))
-    cards = sorted(cards, key=lambda card: (card.index, card.profile, natural_sort_key(card.uuid or "")))
+    if len({card.index for card in cards}) < len(cards):
+        cards = sorted(cards, key=lambda card: (card.profile, natural_sort_key(card.uuid or "")))
+    cards = sorted(cards, key=lambda card: card.index)
     return tuple(
         structs.replace(
             card,
