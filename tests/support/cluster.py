@@ -116,6 +116,12 @@ class Cluster:
     def delete_pod(self, name):
         self.request("DELETE", f"{PODS}/{name}?gracePeriodSeconds=0")
 
+    def crash(self, leader):
+        """Kill the leader, and shorten its Lease, so that the next one need not wait long for that."""
+        leader.process.kill()
+        leader.process.wait()
+        self.request("PATCH", LEASE, {"spec": {"leaseDurationSeconds": 1}})
+
     def grants(self, name):
         """Waits for the pod to be bound."""
         eventually(lambda: self.pod(name)["spec"].get("nodeName"))

@@ -173,6 +173,28 @@ spec:
       message: An agent may write only to its own node and the pods on it.
       reason: Forbidden
 ---
+{{ include "aliquot.policyHead" (list $ "claim-writes") }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [resource.k8s.io], apiVersions: ["*"], operations: [UPDATE], resources: [resourceclaims]}
+  matchConditions:
+    - {name: the-scheduler, expression: "request.userInfo.username == '{{ $scheduler }}'"}
+  variables: {{- include "aliquot.changes" . | nindent 4 }}
+    - name: otherFinalizers
+      expression: >-
+        [dyn(object), dyn(oldObject)].map(each, each.metadata.?finalizers.orValue([]).filter(name,
+          name != 'resource.kubernetes.io/delete-protection'))
+  validations:
+    # A claim's spec cannot change.
+    - expression: >-
+        variables.labels == [] && variables.annotations.all(key, key == 'aliquot.io/fence') &&
+        variables.otherFinalizers[0] == variables.otherFinalizers[1] &&
+        object.metadata.?ownerReferences.orValue([]) == oldObject.metadata.?ownerReferences.orValue([])
+      message: Aliquot may change only a claim's status, the scheduler's finalizer and aliquot.io/fence.
+      reason: Forbidden
+---
 {{ include "aliquot.policyHead" (list $ "group-status") }}
 spec:
   failurePolicy: Fail

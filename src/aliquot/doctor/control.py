@@ -32,6 +32,7 @@ _POLICY_NAMES = {
         "node-records",
         "observer-record",
         "own-writes",
+        "claim-writes",
         "group-status",
         "suspend",
         "agent-events",

@@ -1,4 +1,4 @@
-"""Edits a ResourceClaim's finalizers or consumers, and leaves every other byte as it is.
+"""Edits a ResourceClaim's finalizers, annotations or consumers, and leaves every other byte as it is.
 
 A claim's opaque parameters are stored as the text that its author sent, and may not change. Any write in JSON spaces
 and sorts that text anew, and is then refused. Only protobuf carries it through.
@@ -15,7 +15,13 @@ _CLASSES = message_classes(
     {
         "Envelope": {"claim": (2, "Claim")},
         "Claim": {"metadata": (1, "Meta"), "status": (3, "Status")},
-        "Meta": {"uid": (5, "string"), "resourceVersion": (6, "string"), "finalizers": (14, "[string]")},
+        "Meta": {
+            "uid": (5, "string"),
+            "resourceVersion": (6, "string"),
+            "annotations": (12, "[Entry]"),
+            "finalizers": (14, "[string]"),
+        },
+        "Entry": {"key": (1, "string"), "value": (2, "string")},
         "Status": {"reservedFor": (2, "[Consumer]")},
         "Consumer": {"apiGroup": (1, "string"), "resource": (3, "string"), "name": (4, "string"), "uid": (5, "string")},
     }
@@ -26,6 +32,10 @@ async def patch_claim(api: Api, path: str, patch: Mapping[str, Any], params: Par
     """Apply a merge patch to a claim through protobuf. It may set only the fields in `_CLASSES`."""
     stored = await api.request("GET", path, media_type=PROTOBUF, seconds=seconds)
     envelope = _CLASSES["Envelope"].FromString(stored.removeprefix(_MAGIC))
+    meta = dict(patch["metadata"])
+    for key, value in meta.pop("annotations", {}).items():
+        envelope.claim.metadata.annotations.add(key=key, value=value)  # the last entry of a key counts
+    patch = {**patch, "metadata": meta}
     for section, fields in patch.items():
         for field in fields:
             getattr(envelope.claim, section).ClearField(field)

@@ -8,9 +8,9 @@ from aliquot.kube.api import Api, ApiError, pod_path
 from aliquot.kube.watch import version_of
 from aliquot.model.times import timestamp
 
-# The API server abandons a Binding after this long, which bounds how late one can land.
+# The API server abandons a Binding this long after it arrives. The network may hold it for longer.
 BIND_SECONDS = 5
-_FENCE = "aliquot.io/fence"
+FENCE = "aliquot.io/fence"
 _MAX_MESSAGE_CHARS = 1000
 
 
@@ -50,7 +50,7 @@ async def bind(api: Api, pod: PodVersion, node: str, annotations: dict[str, str]
 
 async def fence(api: Api, pod: PodVersion) -> None:
     """Move the pod past this version, so that a Binding still on its way can no longer land."""
-    await annotate(api, pod, {_FENCE: pod.version})
+    await annotate(api, pod, {FENCE: pod.version})
 
 
 async def annotate(api: Api, pod: PodVersion, annotations: Mapping[str, str | None]) -> None:
@@ -91,7 +91,7 @@ async def record_claims(api: Api, pod: PodVersion, status: Mapping[str, object],
 
     With `fence` it moves past this version, even if the fields were so already.
     """
-    metadata = {"annotations": {_FENCE: pod.version} if fence else {}, **pod.preconditions}
+    metadata = {"annotations": {FENCE: pod.version} if fence else {}, **pod.preconditions}
     return await api.request("PATCH", f"{pod.path}/status", {"metadata": metadata, "status": status})
 
 

@@ -17,6 +17,7 @@ from aliquot.scheduler.binding.binder import Binder
 from aliquot.scheduler.binding.bound_pods import BoundPodGranter
 from aliquot.scheduler.binding.claim_writer import ClaimWriter
 from aliquot.scheduler.binding.claims import ClaimPreBinder
+from aliquot.scheduler.binding.takeover import Takeover
 from aliquot.scheduler.binding.unreserve import ClaimUnreserver
 from aliquot.scheduler.binding.volumes import VolumeBinder
 from aliquot.scheduler.cache.assume_cache import AssumeCache
@@ -64,6 +65,7 @@ class Scheduler:
         self._tenure = tenure
         self._stopping = False
         self._overdue_at = math.inf
+        self._has_taken_over = not tenure.contested
         self.cache = AssumeCache(Engine(settings.options), settings.names)
         self._context = context = Context(
             api, settings, self.cache, metrics, WorkQueue(), WritesInDoubt(), self._may_write
@@ -71,6 +73,7 @@ class Scheduler:
         self.pod_status = pod_status = PodStatusWriter(context)
         self._binder = Binder(context, pod_status)
         claim_writer = ClaimWriter(context)
+        self._takeover = Takeover(context, claim_writer)
         self._unreserver = ClaimUnreserver(context, claim_writer)
         self._pre_binder = ClaimPreBinder(context, pod_status, claim_writer, self._unreserver)
         self._volumes = VolumeBinder(context, pod_status)
@@ -104,13 +107,13 @@ class Scheduler:
             self._context.metrics.leader.set(0)
             self._context.metrics.pending.clear()
             self._demand.close()
-        return not self._context.in_doubt and self._previous_leader_grace() <= 0
+        return not self._context.in_doubt and self._has_taken_over
 
     def _may_write(self) -> bool:
         return not self._stopping and self._tenure.seconds_left() > 0
 
     def _previous_leader_grace(self) -> float:
-        """The seconds for which a Binding of the previous leader may still land, since a Lease does not fence."""
+        """The seconds for which the API server may still be working on a write of the previous leader."""
         return self._tenure.began + BIND_SECONDS - time.monotonic() if self._tenure.contested else 0.0
 
     async def _work(self) -> None:
@@ -121,6 +124,9 @@ class Scheduler:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(informers.run())
             await informers.synced.wait()
+            if not self._has_taken_over:
+                await self._takeover.fence()
+                self._has_taken_over = True
             await self._demand.start(tasks)
             cache.catch_up()
             tasks.create_task(self._binder.run())

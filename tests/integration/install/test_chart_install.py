@@ -30,7 +30,7 @@ from tests.support.builders.objects import (
 )
 from tests.support.builders.remote import remote
 from tests.support.builders.teams import namespaced, priority_class, queue
-from tests.support.cluster import PODS, Cluster, eventually, path_of
+from tests.support.cluster import CLAIMS, PODS, Cluster, eventually, path_of
 from tests.support.placeholders import PLACEHOLDERS, placeholders, wait_until_asking
 from tests.support.planning import run
 from tests.support.programs.release import CHART, EVERYTHING, HOME, REGISTRATION, Release, helm, namespace
@@ -151,6 +151,13 @@ def test_the_scheduler_may_preempt_allocate_claims_and_grant_in_an_exempt_namesp
     wait_until_running(cluster, "claimer")
     wait_until_running(cluster, "validator", path="/api/v1/namespaces/gpu-operator/pods")
     cluster.request("DELETE", "/api/v1/namespaces/gpu-operator/pods?gracePeriodSeconds=0")
+
+    scheduler, (name,) = signed_in(release, release.token("aliquot-scheduler")), cluster.claims()
+    for path in (f"{CLAIMS}/{name}", f"{PODS}/claimer"):
+        assert not refusal(scheduler, "PATCH", path, noting("aliquot.io/fence", "1"))
+    others = [{"metadata": {"finalizers": ["a.io/b"]}}, {"metadata": {"ownerReferences": None}}]
+    for body in (noting("aliquot.io/other", "1"), noting("a", "b", "labels"), *others):
+        assert "only a claim's status" in refusal(scheduler, "PATCH", f"{CLAIMS}/{name}", body)
 
 
 def test_the_lease_and_the_scheduler_have_their_own_priority_and_fairness(release):

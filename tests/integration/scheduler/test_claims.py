@@ -134,6 +134,24 @@ def test_a_failed_bind_leaves_nothing_behind(cluster, proxy, start_scheduler):
     assert is_clean(cluster.claims()["denied"])
 
 
+@pytest.mark.parametrize("leader_dies", [False, True])
+def test_a_release_that_comes_late_takes_nothing_from_a_bound_pod(cluster, proxy, start_scheduler, leader_dies):
+    opaque = {"opaque": {"driver": GPU, "parameters": {"b": 1, "a": 2}}}  # written through protobuf
+    cluster.create(gpu_class(), *dra_node("d", 1), claim("p", config=[opaque]), claiming("p"))
+    refusal = proxy.inject("pods/p/binding", hold=True, status=403)
+    leader = start_scheduler(proxy)
+    assert refusal.reached.wait(30)
+    late = proxy.inject("resourceclaims/p/status", hold=True)
+    refusal.release.set()
+    assert late.reached.wait(30)
+    if leader_dies:
+        cluster.crash(leader)
+        start_scheduler(cluster)
+    assert node_of(cluster, "p") == "d"
+    late.release.set()
+    assert (eventually(lambda: late.replies), consumers(cluster.claims()["p"])) == ([409], ["p"])
+
+
 def test_conflicts_and_lost_replies_are_ridden_out(cluster, proxy, start_scheduler):
     cluster.create(gpu_class(), *dra_node("d", 2), *wanting("edited"), *wanting("lost"))
     held = proxy.inject("resourceclaims/edited/status", hold=True)
@@ -172,7 +190,7 @@ def test_after_a_crash_a_written_claim_is_used_or_else_cleared(cluster, proxy, s
     cluster.request("PATCH", "/api/v1/nodes/e", {"spec": {"unschedulable": True}})
     start_scheduler(cluster)
     assert node_of(cluster, "p") == "d"
-    assert cluster.claims()["p"] == before["p"]
+    assert cluster.claims()["p"]["status"] == before["p"]["status"]
     assert consumers(before["q"]) == ["q"]
     eventually(lambda: is_clean(cluster.claims()["q"]))
 

@@ -197,6 +197,21 @@ def test_a_leader_with_a_binding_in_doubt_does_not_hand_over(cluster, proxy, sta
     assert [entry["contested"] for entry in standby.logs() if entry["message"] == "leading"] == [True]
 
 
+def test_a_binding_that_outlasts_the_next_leaders_wait_overfills_nothing(cluster, proxy, start_scheduler):
+    late = proxy.inject("/slow/binding", hold=True)
+    cluster.create(node("a", 16000), pod("slow", gpu=1))
+    leader = start_scheduler(proxy)
+    assert late.reached.wait(30)
+    cluster.crash(leader)
+    cluster.create(pod("urgent", gpu=1, spec={"priorityClassName": "system-cluster-critical"}))
+    proxy.inject("/slow/status", status=500, times=1000)  # a condition would stop the Binding too, by chance
+    proxy.inject(f"PATCH {PODS}/slow?", status=500)
+    start_scheduler(proxy)
+    cluster.grants("urgent")
+    late.release.set()
+    assert (eventually(lambda: late.replies), list(cluster.bound())) == ([409], ["urgent"])
+
+
 def test_a_leader_paused_past_its_lease_writes_nothing_when_it_wakes(cluster, proxy, start_scheduler):
     cluster.create(node("a", 16000))
     sleeper = start_scheduler(proxy, *QUICK_LEASE)

@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 from aliquot.kube.api import NO_ANSWER, ApiError
 from aliquot.kube.serving import wait
 from aliquot.kube.watch import version_of
-from aliquot.kube.writes import BIND_SECONDS
+from aliquot.kube.writes import BIND_SECONDS, FENCE
 from aliquot.manifests.api import kinds
 from aliquot.manifests.api.resourcev1 import ResourceClaim
 from aliquot.manifests.dra.allocation_status import Json
@@ -46,26 +46,34 @@ class ClaimWriter:
         """Make the writes that `step` asks for, until it asks for none. Raises ApiError, and whatever `step` raises."""
         async with self._locks.setdefault(key, asyncio.Lock()):
             for _ in range(_MOST_WRITES):
-                await self._catch_up(key)
+                is_settled = await self._catch_up(key)
                 async with self._writes:
-                    if (write := step(self._claims.get(key))) is None:
+                    if (write := (step if is_settled else _fence_step)(self._claims.get(key))) is None:
                         return
                     await self._send(key, write)
         raise ApiError(NO_ANSWER, f"the claim {key} was not written in {_MOST_WRITES} tries")
 
+    async def fence(self, key: str) -> None:
+        """Move the claim past its present version, so that a write that is still on its way can no longer land."""
+        old = self._version(key)
+        await self.change(key, lambda claim: _fence_step(claim) if self._version(key) == old else None)
+
     def _version(self, key: str) -> str:
         return self._claims[key].metadata.resource_version if key in self._claims else ""
 
-    async def _catch_up(self, key: str) -> None:
-        """Wait until the watch shows the last write to the claim, or that write can no longer land."""
+    async def _catch_up(self, key: str) -> bool:
+        """Wait for the watch to show the last write to the claim. Returns False if that write may yet land."""
         old = self._written_over.get(key)
         if self._version(key) == old:
-            # By then the API server has abandoned a write that it has not carried out.
+            # By then the API server has abandoned a write that it has not carried out, if that has reached it.
             await wait(self._cache.next_change(key), BIND_SECONDS + 1)
         if self._version(key) == old and await self._stored_version(key) != old == self._version(key):
             raise ApiError(NO_ANSWER, f"the watch of ResourceClaims has not shown the last write to {key}")
+        if old and self._version(key) == old:
+            return False
         self._written_over.pop(key, None)
         self._context.in_doubt.resolve(key)
+        return True
 
     async def _stored_version(self, key: str) -> str:
         try:
@@ -85,13 +93,15 @@ class ClaimWriter:
             meta = body.get("metadata")
             named = known | meta if isinstance(meta, dict) else known
             body = {"preconditions": known} if write.method == "DELETE" else body | {"metadata": named}
+        was_unsettled = key in self._written_over
         self._written_over[key] = self._version(key)
         try:
             with self._context.in_doubt.sending(key):
                 await self._request(write.method, path, body)
         except ApiError as error:
             if error.is_definite and error.status not in _OUTDATED:
-                del self._written_over[key]
+                if not was_unsettled:
+                    del self._written_over[key]
                 raise
 
     async def _request(self, method: str, path: str, body: Json) -> None:
@@ -104,6 +114,12 @@ class ClaimWriter:
             from aliquot.kube.verbatim import patch_claim  # few clusters need protobuf loaded
 
             await patch_claim(self._context.api, path, body, limit, seconds)
+
+
+def _fence_step(claim: ResourceClaim | None) -> Write | None:
+    if claim is None:
+        return None
+    return Write("PATCH", {"metadata": {"annotations": {FENCE: claim.metadata.resource_version}}})
 
 
 def _path(key: str) -> str:
