@@ -56,6 +56,20 @@ def test_any_job_reserves_after_ten_minutes(in_queue, as_gang, seconds, reserves
     assert ("young" in result.pending) == reserves
 
 
+@pytest.mark.parametrize(("old_queue", "young_queue"), [("q", None), (None, "borrower")])
+@pytest.mark.parametrize(("age", "reserves"), [(1, True), (HOUR - 599, False)])
+def test_a_new_scheduler_reserves_before_a_younger_job_that_is_ahead_in_line(old_queue, young_queue, age, reserves):
+    cluster = [node_with(2), queue("q", 2), queue("borrower", 0), running("old", "n-0", old_queue)]
+    result = plan(*cluster, waited(asking("two", old_queue, gpu=2)), waited(asking("young", young_queue), age))
+    assert ("young" in result.pending) == reserves
+
+
+def test_a_new_scheduler_reserves_first_for_a_job_whose_victims_would_not_be_enough():
+    cluster = [node_with(3), queue("borrower", 0), running("old", "n-0"), running("low", "n-1", priority=-1)]
+    result = plan(*cluster, waited(asking("three", gpu=3)), asking("young", "borrower", priority=-1))
+    assert (result.pending["young"]["reason"], result.evicted) == ("RoomReserved", {})
+
+
 def test_a_pod_is_told_which_single_pod_has_the_reservation():
     result = plan(node_with(2), running("old", "n-0"), waited(asking("two", gpu=2)), asking("young"))
     assert result.why("young").endswith("the room that it fits in is reserved for default/two, which has waited long")

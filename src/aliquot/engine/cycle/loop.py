@@ -17,6 +17,7 @@ from msgspec import structs
 from aliquot.engine.capacity.search_limits import STEPS_PER_PLACEMENT
 from aliquot.engine.cycle.compaction import Compactor
 from aliquot.engine.cycle.decisions import DecisionLog
+from aliquot.engine.cycle.head_start import HeadStart
 from aliquot.engine.cycle.idle_stops import IdleStopper
 from aliquot.engine.cycle.parking import Parking
 from aliquot.engine.cycle.queue import SchedulingQueue
@@ -86,6 +87,7 @@ class SchedulingCycle:
             timers,
             options.evictions,
         )
+        self._head_start = HeadStart(session, queue, options.reserve_after, self._scheduler.would_refuse)
         self._compactor: Compactor | None = None
         if options.compact_after is not None and options.evictions:
             self._compactor = Compactor(
@@ -297,7 +299,7 @@ class SchedulingCycle:
                 searches.resume()
             else:
                 steps.count(STEPS_PER_PLACEMENT)
-                is_scheduled = self._or_park(self.queue.choose_next(), self._schedule_one)
+                is_scheduled = self._or_park(self._head_start.choose_next(), self._schedule_one)
             if not is_scheduled:
                 self._round.steps_in_vain += steps.total - before
 

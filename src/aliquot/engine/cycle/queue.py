@@ -73,6 +73,9 @@ class SchedulingQueue:
     def entries(self) -> Iterable[QueuedJob]:
         return self._entries.values()
 
+    def first_of_each_class(self) -> Iterator[str]:
+        return (members.heap[0][-1].job for members in self._classes.values())
+
     def in_order(self, queue: str | None) -> list[str]:
         """The keys of the queue's jobs, first to last."""
         entries = (entry for entry in self._entries.values() if entry.queue == queue)

@@ -21,6 +21,8 @@ from aliquot.model.pods import RUNNING, Pod, PodState
 from aliquot.model.queues import Amounts, Resource
 from aliquot.model.reservations import ReservationKind
 
+_MAX_TRIAL_PODS = 16  # for which victims are sought in a trial, since that search cannot be paused
+
 
 @dataclass(slots=True)
 class PendingEvents:
@@ -57,6 +59,22 @@ class JobScheduler:
         scheduled = self._reservations.override(yielding, lambda: self._allocate(job) or self._make_room(job))
         self._events.freed |= any(pod.uid not in session.pods for pod in yielding)
         return scheduled
+
+    def would_refuse(self, job: JobInfo) -> bool:
+        """Whether the job is known to fit neither on free capacity nor by eviction. Nothing is changed."""
+        session, pods = self._session, job.next_pods()
+        try:
+            with session.statement():
+                if not pods or place_on_free_capacity(session, job, PodState.NOMINATED):
+                    return False
+                demand = session.pricing.demand(pods)
+                if not (self._evictions_enabled and self._evaluator.has_candidates(job, demand)):
+                    return True
+                return len(pods) <= _MAX_TRIAL_PODS and self._evaluator.find_victims(job, demand) is None
+        except Exception:  # it is raised again when the job is tried, which parks the pod
+            return False
+        finally:
+            self._evaluator.clear_searches()
 
     def start_on(self, job: JobInfo, allowed: Mask) -> bool:
         """Assume the job's next pods if they fit on the free capacity of these nodes."""

@@ -177,7 +177,7 @@ class StarvationGuard:
         now, job = self._session.time, self._session.jobs[holding.reservation.owner]
         term = self._lapses_of(job.key).next_term
         # A nomination ends the job's lapses, so one that was in vain doubles the term too, within what it has waited.
-        waited = now - _waiting_since(job)
+        waited = now - waiting_since(job)
         longest = max(min(waited, _SHORT_WAIT_SECONDS), waited / 2)
         holding.reservation.expires = now + max(term, min(term * 2 ** self._backoff.failures(job.key), longest))
         self._wake_at(holding.reservation.expires)
@@ -210,7 +210,7 @@ class StarvationGuard:
         return self._lapses.get(job) or _Lapses()
 
     def _due_at(self, job: JobInfo) -> float:
-        return max(_waiting_since(job) + self._wait_seconds, self._lapses_of(job.key).rests_until)
+        return max(waiting_since(job) + self._wait_seconds, self._lapses_of(job.key).rests_until)
 
     def _is_due(self, job: JobInfo) -> bool:
         """Whether the job has waited, or rested, long enough. If not, have it tried again by the time that it has."""
@@ -231,7 +231,7 @@ class StarvationGuard:
 
         Some turns ignore priority, or jobs that wait for pods that never end could keep the reservation from the rest.
         """
-        return 0 if self._ignores_priority else -job.priority, _waiting_since(job) + self._lapses_of(job.key).seconds
+        return 0 if self._ignores_priority else -job.priority, waiting_since(job) + self._lapses_of(job.key).seconds
 
     def _has_evicted(self, job: JobInfo) -> bool:
         """Whether the job's victims were late, or their capacity was lost.
@@ -335,7 +335,7 @@ class StarvationGuard:
     def _override_rule(self, holder: JobInfo, place: _Place) -> Callable[[JobInfo], bool]:
         """Return the test of whether a job may take the capacity that the placeholders now hold."""
         session, quotas = self._session, self._session.quotas
-        queue, priority, since = holder.spec.queue, holder.priority, _waiting_since(holder)
+        queue, priority, since = holder.spec.queue, holder.priority, waiting_since(holder)
         ending = [session.pods[uid] for uid in place.blockers]
         # The limits and the entitlement that would stop the holder even with its blockers gone.
         full_limits = [
@@ -353,7 +353,7 @@ class StarvationGuard:
             if job.is_stale or any(each not in quotas.limits(other, p.namespace) for each in full_limits for p in pods):
                 return True
             if other is None or other == queue:
-                is_ahead = (-job.priority, _waiting_since(job)) < (-priority, since)
+                is_ahead = (-job.priority, waiting_since(job)) < (-priority, since)
                 return is_ahead if other == queue else job.priority > priority or not is_entitled
             is_higher = job.priority > priority
             if is_higher and queue is None:
@@ -363,5 +363,5 @@ class StarvationGuard:
         return yields_to
 
 
-def _waiting_since(job: JobInfo) -> float:
+def waiting_since(job: JobInfo) -> float:
     return min((pod.created for pod in job.next_pods()), default=math.inf)
