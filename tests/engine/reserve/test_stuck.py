@@ -38,6 +38,13 @@ def test_nobody_is_evicted_for_a_job_that_also_needs_the_card_of_an_overdue_pod(
     assert list(plan(*cluster, asking("p", gpu=2, priority=9)).evicted) == evicted
 
 
+def test_a_gang_takes_other_victims_than_those_beside_an_overdue_pod():
+    cluster = [node_with(2), late(running("old", "n-0"), 20), running("low", "n-1"), pod_group("g", 2)]
+    cluster += [node("m", *[16000] * 4), *filling("m", range(4), "mid", priority=3)]
+    result = plan(*cluster, *many(2, "p", group="g", gpu=2, priority=9))
+    assert sorted(result.evicted) == ["mid-0", "mid-1", "mid-2", "mid-3"]
+
+
 def test_a_pod_that_waits_is_told_of_the_stuck_pod():
     result = plan(node_with(1), late(running("old", "n-0"), 600), asking("p"))
     assert result.why("p").endswith("the most free is 0 MiB, on n; stuck terminating on n: default/old")

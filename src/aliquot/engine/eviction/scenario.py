@@ -152,6 +152,7 @@ class Scenario:
                     self._evict(victims, pod)
                     if (
                         place_ignoring_quota(session, pod, shape, session.mask_of(node), PodState.NOMINATED)
+                        and not waits_for_overdue_pod(session, session.pods[pod.uid])
                         and self._evict_for_limits(pod)
                         and (not self._moves_victims or reserve_replacements(session, victims))
                         and self._accept_if_last(pod)
