@@ -202,7 +202,7 @@ def peak_load(card: Card, shares: list[tuple[ContainerPhase, Share]]) -> Load:
     """Return what a pod takes from a card on which its containers have these shares."""
     if len(shares) == 1:
         share = shares[0][1]
-        return Load(share.memory_on(card.memory_mib), share.cores, 1)
+        return tuple.__new__(Load, (share.memory_on(card.memory_mib), share.cores, 1))  # as in `Load.plus`
     return Load(
         peak((phase, share.memory_on(card.memory_mib)) for phase, share in shares),
         peak((phase, share.cores) for phase, share in shares),

@@ -40,7 +40,7 @@ def rules(share: Share, cards: CardArrays, memory_mib: Ints, alone: Mask) -> Ite
     """Yield each rule with the cards that pass it, in the order in which they are reported."""
     if share.profile:
         yield Reason.GPU_PROFILE, cards.profile == profile_code(share.profile)
-    elif share.portion and cards.profile.any():
+    elif share.portion and np.count_nonzero(cards.profile):
         yield Reason.GPU_PROFILE, (cards.profile == 0) | (cards.share >= least_instance_share(share))
     if not share.takes_all_memory:
         yield Reason.GPU_SIZE_UNKNOWN, cards.size_mib > 0

@@ -155,6 +155,8 @@ class SchedulingCycle:
 
     def _pod_counted(self, pod: Pod) -> None:
         """Note that a pod has come, gone or been placed."""
+        if self._retries_any_job:
+            return
         is_ready_replica = pod.service and pod.readiness is Readiness.READY
         spares_others = pod.job.root.is_gang or (pod.job.key and self._session.quotas.tree.has_min_runtimes)
         if is_ready_replica or spares_others or pod.claims or pod.constraints or pod.placeholder:
@@ -186,7 +188,7 @@ class SchedulingCycle:
             self._timers.wake_at(pod.nomination.expires)
             self.cluster_changed(freed=freed, reconcile=True)
             return
-        reconcile = pod.node is None and self.nominator.has_move_for(pod.owner)
+        reconcile = pod.node is None and self.reservations.has_move_for(pod.owner)
         if freed or (before is not None and not _only_starts_or_ends(before, pod)):
             self.cluster_changed(freed=freed, reconcile=reconcile)
         else:

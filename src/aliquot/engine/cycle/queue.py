@@ -91,7 +91,8 @@ class SchedulingQueue:
 
     def add(self, entry: QueuedJob) -> None:
         """Add the job, or replace its entry."""
-        self.remove(entry.job)
+        if entry.job in self._entries:
+            self.remove(entry.job)
         self._entries[entry.job] = entry
         if (members := self._classes.get(entry.equivalence_key)) is None:
             members = self._classes[entry.equivalence_key] = _EquivalenceClass()
@@ -154,8 +155,8 @@ class SchedulingQueue:
     def _push_first(self, members: _EquivalenceClass) -> None:
         entry = members.heap[0][-1]
         if entry.equivalence_key not in self._unschedulable:
-            heapq.heappush(self._active.setdefault(entry.line, []), members.heap[0])
-            self._new_heads.add(entry.line)
+            heapq.heappush(self._active.setdefault(line := entry.line, []), members.heap[0])
+            self._new_heads.add(line)
 
     def _skip_to_head(self, queue: str | None) -> QueuedJob | None:
         """Drop outdated entries from the top of the queue's heap, and return its first active job."""

@@ -194,10 +194,6 @@ class Nominator:
             return None
         return Move(victim.uid, kept.owner, kept.node, kept.grants, kept.resources)
 
-    def has_move_for(self, owner: str) -> bool:
-        """Whether capacity is kept for a replacement that this controller will create."""
-        return bool(self._reservations.of_owner(owner, Kind.MOVE))
-
     def outranked_by(self, job: JobInfo) -> list[list[Pod]]:
         """The nominees that the job could preempt if they ran, a list for each nomination, highest priority first."""
         if not job.spec.may_preempt:

@@ -37,6 +37,7 @@ class Reservations:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._records: dict[Kind, dict[str, list[Reservation]]] = {kind: {} for kind in Kind}
+        self._moves = self._records[Kind.MOVE]
 
     def add(self, reservation: Reservation) -> Reservation:
         self._records[reservation.kind].setdefault(reservation.owner, []).append(reservation)
@@ -45,6 +46,10 @@ class Reservations:
     def of_owner(self, owner: str, *kinds: Kind) -> list[Reservation]:
         """The owner's reservations of these kinds, oldest first within each."""
         return [each for kind in kinds for each in self._records[kind].get(owner, ())]
+
+    def has_move_for(self, owner: str) -> bool:
+        """Whether capacity is kept for a replacement that this controller will create."""
+        return bool(self._moves.get(owner))
 
     def of_kinds(self, *kinds: Kind) -> list[Reservation]:
         return [each for kind in kinds for _, owned in sorted(self._records[kind].items()) for each in owned]

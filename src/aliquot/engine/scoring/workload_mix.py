@@ -124,8 +124,9 @@ class WorkloadMix:
 
     def count(self, shape: Shape, times: int) -> None:
         for key in _typical_pods(shape):
-            self._counts[key] += times
-            if not self._counts[key]:
+            if count := self._counts.get(key, 0) + times:
+                self._counts[key] = count
+            else:
                 del self._counts[key]
             self._changes += 1
             self._growth += times

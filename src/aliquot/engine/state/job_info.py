@@ -75,7 +75,7 @@ class JobInfo:
 
     def count(self, pod: Pod, times: int) -> None:
         """Add a pod, or with -1 remove it."""
-        specs, terms, state, group = self._specs, (pod.priority, pod.job), pod.state, pod.sub_group
+        specs, terms = self._specs, (pod.priority, pod.job)
         seen = specs.get(terms, 0)
         if times > 0:
             self.pods[pod.uid] = pod
@@ -90,6 +90,17 @@ class JobInfo:
                 del specs[terms]
                 if specs and terms == (self.priority, self.spec):
                     self._follow(max(specs, key=_precedence))
+        self._count_state(pod, times)
+
+    def replace(self, before: Pod, pod: Pod) -> None:
+        """Take a new version of a pod, which has the same priority and spec."""
+        del self.pods[pod.uid]  # they are in the order of their last change
+        self.pods[pod.uid] = pod
+        self._count_state(before, -1)
+        self._count_state(pod, 1)
+
+    def _count_state(self, pod: Pod, times: int) -> None:
+        state, group = pod.state, pod.sub_group
         if group and state is not SUCCEEDED:
             self._existing[group] = self._existing.get(group, 0) + times
         if state is PENDING:

@@ -41,7 +41,9 @@ class Pricing:
 
     def price(self, pod: Pod) -> Charge:
         """The pod's cost on the smallest card that could take it."""
-        price = self._with_unallocated(self._own_price(pod), pod, lambda claim: claim.usual)
+        price = self._own_price(pod)
+        if pod.claims:
+            price = self._with_unallocated(price, pod, lambda claim: claim.usual)
         return structs.replace(price, choices=self.by_model(pod)) if self._quotas.models else price
 
     def by_model(self, pod: Pod) -> Models:

@@ -306,8 +306,10 @@ class Session:
             changes = self.claims.replace(before, pod) if (before and before.claims) or (pod and pod.claims) else ()
             inference_changed = self.ledger.replace(before, pod)
         except Exception:
+            self._update_jobs(before, None)
             self._discard([each for each in (before, pod) if each])
             raise
+        self._update_jobs(before, pod)
         if self.numa.usage:
             self.numa.replace(before, pod)
         if pod is not None:
@@ -317,10 +319,6 @@ class Session:
                 self.pricing.charge_pending(pod)
         if changes:
             self._apply_claim_changes(changes, charged=uid)
-        if before is not None and (job := self.jobs.get(before.job_key)) is not None and not job.pods:
-            del self.jobs[job.key]
-            if self._other_branch is not None:
-                self._emptied_jobs[job.key] = job
         return inference_changed
 
     def _discard(self, versions: list[Pod]) -> None:
@@ -329,8 +327,6 @@ class Session:
             self.ledger.discard(pod)
             self._apply_claim_changes(self.claims.discard(pod))
             self.quotas.charge(pod.uid, None)
-            if (job := self.jobs.get(pod.job_key)) is not None and not job.pods:
-                del self.jobs[job.key]
 
     def _apply_claim_changes(self, changes: Iterable[Change], charged: str = "") -> None:
         """Charge the claims' payers again, except the pod `charged`, and refresh the nodes of their devices."""
@@ -347,8 +343,8 @@ class Session:
                 self.ledger.refresh_devices(name)
 
     def _index(self, pod: Pod, times: int) -> None:
-        uid, state, spec, key = pod.uid, pod.state, pod.job, pod.job_key
-        is_gang = spec.root.is_gang
+        uid, state, spec = pod.uid, pod.state, pod.job
+        gang = pod.job_key if spec.root.is_gang else ""
         victims = self._victim_indexes.get(state) if pod.evictable else None
         if times > 0:
             self.in_state[state][uid] = pod
@@ -359,16 +355,16 @@ class Session:
             if victims is not None:
                 del victims[spec.queue][pod.priority][uid]
         if state is PENDING:
-            self.waiting.count(pod, times, gang=key if is_gang else None)
-        elif is_gang and victims is self.evictable:
+            self.waiting.count(pod, times, gang)
+        elif gang and victims is self.evictable:
             gangs = self.gangs.setdefault(spec.queue, {})
-            gangs[key] = gangs.get(key, 0) + times
-            if not gangs[key]:
-                del gangs[key]
+            gangs[gang] = gangs.get(gang, 0) + times
+            if not gangs[gang]:
+                del gangs[gang]
         self.affinity.count(pod, times)
         if spec.min_resources is not None:
             self.min_resources.count(pod, spec.min_resources, times)
-        if (is_gang and spec.key) or pod.idle_since is not None or pod.gives_way_idle:
+        if (gang and spec.key) or pod.idle_since is not None or pod.gives_way_idle:
             self.idle.count(pod, times)
         if pod.will_be_recreated:
             self.awaited.count(pod, times)
@@ -376,7 +372,21 @@ class Session:
             self.replicas.count(pod, times)
         if pod.constraints is not None and pod.node is not None:
             self.volumes.count(pod, times)
-        if not pod.placeholder:
-            if (job := self.jobs.get(key)) is None:
+
+    def _update_jobs(self, before: Pod | None, pod: Pod | None) -> None:
+        """Add a pod to its job, change it there, or remove it. A placeholder is in no job."""
+        old = None if before is None or before.placeholder else self.jobs[before.job_key]
+        pod = None if pod is None or pod.placeholder else pod
+        if old and before:
+            if pod and pod.job is before.job and pod.priority == before.priority:
+                old.replace(before, pod)
+                return
+            old.count(before, -1)
+        if pod:
+            if (job := self.jobs.get(key := pod.job_key)) is None:
                 job = self.jobs[key] = self._emptied_jobs.get(key) or JobInfo(key)
-            job.count(pod, times)
+            job.count(pod, 1)
+        if old and not old.pods:
+            del self.jobs[old.key]
+            if self._other_branch is not None:
+                self._emptied_jobs[old.key] = old

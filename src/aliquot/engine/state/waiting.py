@@ -9,8 +9,8 @@ class WaitingIndex:
     def __init__(self) -> None:
         self._by_queue: dict[str, dict[Hashable, set[str]]] = {}
 
-    def count(self, pod: Pod, times: int, *, gang: str | None) -> None:
-        """Add a pending pod, or with -1 remove it. `gang` is the key of its job, if that is a gang."""
+    def count(self, pod: Pod, times: int, gang: str) -> None:
+        """Add a pending pod, or with -1 remove it. `gang` is the key of its job, if that is a gang, and else empty."""
         if pod.job.queue is None or pod.blocked is not None:
             return
         kinds = self._by_queue.setdefault(pod.job.queue, {})
