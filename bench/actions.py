@@ -7,6 +7,7 @@ A time covers building the state from records and deciding. The folder has KAI's
 Either way the 100 ms that its timed loop spends waiting are taken off.
 """
 
+import gc
 import math
 import os
 import re
@@ -42,6 +43,7 @@ KAI_LARGE_GANG = {10: 105.2, 50: 130.7, 100: 213.4, 200: 728.0, 500: 1380.0, 100
 KAI_ONCE_MS = 20_000  # a benchmark that takes longer is run once
 KAI_TIMEOUT_SECONDS = 120
 MAX_GROWTH = 15
+MIN_RATIO = 1.5  # times as fast as KAI, on each of its shapes
 ROUNDS = {"actions.test": 3, "reclaim.test": 1}  # in one run, for both
 
 
@@ -56,7 +58,7 @@ def run_kai(program: str, name: str) -> float:
 
 
 def compare(
-    build: Callable[[], Case], runs: int, program: str, name: str, published: float, target: int
+    build: Callable[[], Case], runs: int, program: str, name: str, published: float, target: float
 ) -> tuple[str, float, bool]:
     """The cells of a row, Aliquot's time, and whether it is `target` times as fast."""
     ours, theirs = [], [] if KAI_FOLDER else [published - KAI_WAIT_MS]
@@ -72,11 +74,12 @@ def compare(
 
 
 def main() -> int:
+    gc.set_threshold(20_000)  # as the command line does
     runs, met = int(sys.argv[1]) if len(sys.argv) > 1 else 5, []
     columns = f"Aliquot, ms | KAI{'' if KAI_FOLDER else ', as published'}, ms | Times as fast | Target"
     print(f"| Shape | Nodes | Pods placed | {columns} |\n" + "| --- " * 7 + "|")
     for name, build in SHAPES.items():
-        cells, _, is_met = compare(build, runs, "actions.test", *KAI[name], 2 if "large" in name else 1)
+        cells, _, is_met = compare(build, runs, "actions.test", *KAI[name], 2 if "large" in name else MIN_RATIO)
         met.append(is_met)
         print(f"| {name} | {len(build().nodes)} | {build().placed} | {cells} |", flush=True)
     print(f"\n| Nodes | Evictions | {columns} | A hopeless gang, ms | Its searches |\n" + "| --- " * 8 + "|")
