@@ -150,7 +150,7 @@ class PodAdmission:
 
     def pods_on(self, uuid: str, cards: Cards) -> list[NodePod]:
         """The pods that have a grant on a physical card, or on one of its MIG instances."""
-        family = {uuid, *(key for key, card in cards.items() if card.parent == uuid)}
+        family = grant_check.with_instances(cards, uuid)
         return [pod for pod in self.pods.values() if any(use.uuid in family for use in self._card_uses_of(pod))]
 
     def recorded_cards(self) -> set[str]:

@@ -42,6 +42,11 @@ def pod_loads(cards: Cards, card_uses: Iterable[CardUse]) -> Loads:
     return {uuid: peak_load(cards[uuid], on_card) for uuid, on_card in shares.items()}
 
 
+def with_instances(cards: Cards, uuid: str) -> set[str]:
+    """The UUIDs of a physical card and of its MIG instances."""
+    return {uuid, *(key for key, card in cards.items() if card.parent == uuid)}
+
+
 def total_loads(cards: Cards, pods: Iterable[Sequence[CardUse]]) -> Loads:
     total = dict.fromkeys(cards, Load())
     for card_uses in pods:

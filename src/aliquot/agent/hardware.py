@@ -1,4 +1,4 @@
-"""The thread that talks to the driver. A sick card can block a call for good, and must not block the kubelet's too."""
+"""The thread that calls the driver. A faulty card can block a call for good, which must not block the kubelet too."""
 
 import asyncio
 import logging

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from msgspec import structs
 
 from aliquot.agent.containers.running_containers import Account, GpuContainer, RunningContainers
-from aliquot.agent.grant_check import Cards, pod_loads
+from aliquot.agent.grant_check import Cards, pod_loads, with_instances
 from aliquot.agent.host.cgroups import Origin
 from aliquot.agent.kubelet.pod_resources import Devices, uuid_of
 from aliquot.agent.pods import NodePod
@@ -55,7 +55,7 @@ class ObservedPods:
 
     def pods_on(self, uuid: str, cards: Cards) -> list[NodePod]:
         """The pods that have a physical card, or one of its MIG instances."""
-        family = {uuid, *(key for key, card in cards.items() if card.parent == uuid)}
+        family = with_instances(cards, uuid)
         return [pod for pod in self.pods.values() if any(use.uuid in family for use in self._uses(pod, cards))]
 
     def running_containers(self, cards: Cards) -> RunningContainers:

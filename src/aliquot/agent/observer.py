@@ -62,7 +62,6 @@ class _Observer:
         self._pods = ObservedPods()
         self._status = StatusWriter(api, settings.node, native.OBSERVED)
         self._cards: Cards = {}
-        self._faults: Mapping[str, str] = {}
         self._slices: dict[str, dict[str, str]] = {}  # the UUIDs of each ResourceSlice's devices, by its UID
         self._recorded = ""  # the node's annotation
         self._kubelet_problem = ""
@@ -134,14 +133,11 @@ class _Observer:
         self._pods.learn(listed, names)
 
     def _cards_surveyed(self, cards: Cards, faults: Mapping[str, str], _: Survey | None) -> None:
-        for uuid, cause in faults.items():
-            if cause != self._faults.get(uuid):
-                self._status.report_fault(uuid, cause, self._pods.pods_on(uuid, cards), state="has a fault")
-        for uuid in self._faults.keys() - faults.keys():
-            self._status.report_recovery(uuid, state="has recovered")
+        pods_on = partial(self._pods.pods_on, cards=cards)
+        self._status.report_faults(faults, pods_on, began="has a fault", ended="has recovered")
         if cards != self._cards:
             self._changed.set()
-        self._cards, self._faults = cards, faults
+        self._cards = cards
         self._surveyed.set()
 
     def _pod_changed(self, raw: Raw) -> None:

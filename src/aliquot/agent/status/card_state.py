@@ -23,18 +23,13 @@ class CardState:
         self._admission = admission
         self._status = status_writer
         self._cards: Cards = {}
-        self._faults: Mapping[str, str] = {}
         self._unaccounted = UnaccountedMemory()
         self._last_seen: Mapping[Violation, str] = {}
 
     def update_cards(self, cards: Cards, faults: Mapping[str, str]) -> bool:
         """Record the cards, and report each fault that began or ended. Returns True if the cards changed."""
-        for uuid, cause in faults.items():
-            if cause != self._faults.get(uuid):
-                self._status.report_fault(uuid, cause, self._admission.pods_on(uuid, cards))
-        for uuid in self._faults.keys() - faults.keys():
-            self._status.report_recovery(uuid)
-        changed, self._cards, self._faults = cards != self._cards, cards, faults
+        self._status.report_faults(faults, lambda uuid: self._admission.pods_on(uuid, cards))
+        changed, self._cards = cards != self._cards, cards
         self._admission.cards = {uuid: card for uuid, card in cards.items() if card.mode is not CardMode.DIVIDED}
         return changed
 

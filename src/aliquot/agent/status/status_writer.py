@@ -6,7 +6,7 @@ Each write is queued and retried until it succeeds, so an API server that is dow
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from functools import partial
 
 from msgspec import Raw
@@ -39,6 +39,7 @@ class StatusWriter:
         self._key = key
         self._cards = ""
         self._cards_seen: str | None = None
+        self._faults: Mapping[str, str] = {}
         self._reported_causes: dict[str, set[Cause]] = {}  # by pod UID
         self._reported_violations: set[Violation] = set()
         self._reported_waits: dict[str, str] = {}  # the revision of a resize, by pod UID
@@ -88,18 +89,27 @@ class StatusWriter:
         log.info("idle" if since else "not idle", extra={"pod": pod.key})
         self._annotate(pod, native.IDLE_SINCE, since)
 
-    def report_fault(self, uuid: str, cause: str, pods: Sequence[NodePod], state: str = "is out of service") -> None:
-        """Record an event on the node, and on each of the card's pods."""
-        message = f"{uuid} {state}: {cause}"
-        write = partial(record_node_event, self._api, self._node, "GpuFault", message, warning=True)
-        self._enqueue((None, message), write)
-        for pod in pods:
-            self._warn(pod, "GpuFault", message)
+    def report_faults(
+        self,
+        faults: Mapping[str, str],
+        pods_on: Callable[[str], Sequence[NodePod]],
+        *,
+        began: str = "is out of service",
+        ended: str = "is back in service",
+    ) -> None:
+        """Record an event on the node for each fault that began or ended, and one on the card's pods as it begins.
 
-    def report_recovery(self, uuid: str, state: str = "is back in service") -> None:
-        message = f"{uuid} {state}"
-        write = partial(record_node_event, self._api, self._node, "GpuRecovered", message, warning=False)
-        self._enqueue((None, message), write)
+        `faults` has the present cause for each card's UUID.
+        """
+        for uuid, cause in faults.items():
+            if cause != self._faults.get(uuid):
+                message = f"{uuid} {began}: {cause}"
+                self._record_on_node("GpuFault", message, warning=True)
+                for pod in pods_on(uuid):
+                    self._warn(pod, "GpuFault", message)
+        for uuid in self._faults.keys() - faults.keys():
+            self._record_on_node("GpuRecovered", f"{uuid} {ended}", warning=False)
+        self._faults = faults
 
     def report_violation(self, pod: NodePod, violation: Violation, message: str) -> None:
         """Record an event, once in the pod's life for each violation."""
@@ -154,6 +164,10 @@ class StatusWriter:
             self.published.set()
         patch = {"metadata": {"annotations": {self._key: self._cards}}}
         self._enqueue((None, self._key), partial(self._api.request, "PATCH", f"/api/v1/nodes/{self._node}", patch))
+
+    def _record_on_node(self, reason: str, message: str, *, warning: bool) -> None:
+        write = partial(record_node_event, self._api, self._node, reason, message, warning=warning)
+        self._enqueue((None, message), write)
 
     def _warn(self, pod: NodePod, reason: str, message: str, *, explains_an_end: bool = False) -> None:
         """An event is dropped if its pod finishes before it is written, unless it may say why the pod did."""
