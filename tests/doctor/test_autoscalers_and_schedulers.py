@@ -44,9 +44,9 @@ def survey_of(objects):
     )
 
 
-def findings(check, objects):
+def findings(check, objects, lister=Lister):
     async def collect():
-        return [f"{each.status}: {each.message}" async for each in check(Lister(objects), survey_of(objects))]
+        return [f"{each.status}: {each.message}" async for each in check(lister(objects), survey_of(objects))]
 
     return asyncio.run(collect())
 

@@ -1,12 +1,11 @@
 """The doctor's check of Kueue's settings."""
 
-import asyncio
 import json
 
 import pytest
 
 from aliquot.doctor.kueue import kueue
-from tests.doctor.test_autoscalers_and_schedulers import AGENT, NODE, Lister, namespace, survey_of, thing
+from tests.doctor.test_autoscalers_and_schedulers import AGENT, NODE, Lister, findings, namespace, thing
 from tests.doctor.test_checks import own
 from tests.support.builders.kueue import GPU, cluster_queue, flavor
 from tests.support.builders.objects import labelled_node
@@ -34,10 +33,7 @@ class Discovering(Lister):
 
 
 def found(objects):
-    async def collect():
-        return [f"{each.status}: {each.message}" async for each in kueue(Discovering(objects), survey_of(objects))]
-
-    return asyncio.run(collect())
+    return findings(kueue, objects, Discovering)
 
 
 def racked(name, labels):

@@ -13,37 +13,20 @@ from aliquot.kube import credentials as credentials_module
 from aliquot.kube.credentials import Credentials, Target
 from aliquot.model.errors import InputError
 from aliquot.sandbox.keys import write_loopback_certificate
+from tests.support.builders.kubeconfig import write_kubeconfig
 
 
 def test_a_certificate_that_is_renewed_in_place_is_taken_up(tmp_path):
     certificate, key = tmp_path / "tls.crt", tmp_path / "tls.key"
     write_loopback_certificate(certificate, key)
-    cluster = {"server": "https://127.0.0.1:1", "certificate-authority": str(certificate)}
-    config = {
-        "clusters": [{"name": "c", "cluster": cluster}],
-        "users": [{"name": "u", "user": {"client-certificate": str(certificate), "client-key": str(key)}}],
-        "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
-        "current-context": "c",
-    }
-    (tmp_path / "kubeconfig").write_text(json.dumps(config))
-    credentials = asyncio.run(Credentials.find(Target(str(tmp_path / "kubeconfig"))))
+    user = {"client-certificate": str(certificate), "client-key": str(key)}
+    credentials = found(write_kubeconfig(tmp_path, {"user": user}, **{"certificate-authority": str(certificate)}))
     first = credentials.tls
     reloaded(credentials)
     assert credentials.tls is first  # so that its connections are kept
     write_loopback_certificate(certificate, key)
     reloaded(credentials)
     assert credentials.tls.get_ca_certs() != first.get_ca_certs()
-
-
-def written(folder, user, **cluster):
-    config = {
-        "clusters": [{"name": "c", "cluster": {"server": "https://127.0.0.1:1", **cluster}}],
-        "users": [{"name": "u", **user}],
-        "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
-        "current-context": "c",
-    }
-    (folder / "kubeconfig").write_text(json.dumps(config))
-    return str(folder / "kubeconfig")
 
 
 def found(paths):
@@ -61,7 +44,7 @@ def test_a_plugin_is_found_from_its_kubeconfig(tmp_path):
         {"command": "echo", "args": [reply]},
     ):
         user = {"user": {"exec": {"apiVersion": version, **plugin}}}
-        assert found(written(tmp_path, user)).authorization == "Bearer t"
+        assert found(write_kubeconfig(tmp_path, user)).authorization == "Bearer t"
 
 
 def test_an_empty_file_or_field_is_an_absent_one(tmp_path):
@@ -69,7 +52,7 @@ def test_an_empty_file_or_field_is_an_absent_one(tmp_path):
     (tmp_path / "empty").touch()
     (tmp_path / "token").write_text("t")
     user = {"user": {"token": "", "tokenFile": "token", "exec": None}}
-    path = written(tmp_path, user, **{"certificate-authority": "ca.crt", "certificate-authority-data": ""})
+    path = write_kubeconfig(tmp_path, user, **{"certificate-authority": "ca.crt", "certificate-authority-data": ""})
     credentials = found(f"{tmp_path / 'empty'}:{path}")
     assert (credentials.authorization, len(credentials.tls.get_ca_certs())) == ("Bearer t", 1)
     with pytest.raises(InputError, match="it is empty"):
@@ -80,7 +63,7 @@ def test_an_error_does_not_quote_a_users_secrets(tmp_path):
     with pytest.raises(
         InputError, match=r"missing required field `name` - at `\$.users\[0\].user.auth-provider`"
     ) as caught:
-        found(written(tmp_path, {"user": {"token": "s3cret", "auth-provider": {"name": None}}}))
+        found(write_kubeconfig(tmp_path, {"user": {"token": "s3cret", "auth-provider": {"name": None}}}))
     assert "s3cret" not in str(caught.value)
 
 
@@ -93,7 +76,7 @@ def test_a_syntax_error_names_its_line_and_does_not_quote_it(tmp_path):
 
 def test_the_first_file_that_sets_a_name_wins(tmp_path):
     (tmp_path / "first").write_text("current-context: d\nusers: [{name: u, user: {token: first}}]", "utf-16")
-    second = written(tmp_path, {"user": {"token": "second"}})
+    second = write_kubeconfig(tmp_path, {"user": {"token": "second"}})
     (tmp_path / "third").write_text("contexts: [{name: d, context: {cluster: c, user: u}}]\ncurrent-context: none")
     assert found(f"{tmp_path / 'first'}:{second}:{tmp_path / 'third'}").authorization == "Bearer first"
 
@@ -132,7 +115,7 @@ def printing(**status):
 def test_a_plugin_runs_again_unless_its_token_is_known_to_last(tmp_path, expiry, runs):
     reply = json.dumps({"apiVersion": "v1", "status": {"token": "t", "expirationTimestamp": expiry}})
     user = plugin_user('echo "$KUBERNETES_EXEC_INFO" >> "$LOG"; echo "$REPLY"', LOG=f"{tmp_path}/log", REPLY=reply)
-    assert reloaded(found(written(tmp_path, user))) == "Bearer t"
+    assert reloaded(found(write_kubeconfig(tmp_path, user))) == "Bearer t"
     requests = (tmp_path / "log").read_text().splitlines()
     assert [json.loads(request)["kind"] for request in requests] == ["ExecCredential"] * runs
 
@@ -149,7 +132,7 @@ def test_a_plugin_runs_again_unless_its_token_is_known_to_last(tmp_path, expiry,
 )
 def test_credentials_that_cannot_be_had_name_the_cause(tmp_path, user, message):
     with pytest.raises(InputError, match=f"kubeconfig: cannot load credentials: .*{message}"):
-        found(written(tmp_path, user))
+        found(write_kubeconfig(tmp_path, user))
 
 
 @pytest.mark.parametrize(
@@ -161,7 +144,7 @@ def test_credentials_that_cannot_be_had_name_the_cause(tmp_path, user, message):
     ],
 )
 def test_the_older_ways_to_authenticate(tmp_path, user, header):
-    assert found(written(tmp_path, {"user": user})).authorization == header
+    assert found(write_kubeconfig(tmp_path, {"user": user})).authorization == header
 
 
 @pytest.mark.parametrize("source", ["files", "data", "plugin"])
@@ -174,7 +157,7 @@ def test_a_client_certificate_is_presented(tmp_path, source):
         "data": {"user": {"client-certificate-data": encoded[0], "client-key-data": encoded[1]}},
         "plugin": printing(clientCertificateData=certificate.read_text(), clientKeyData=key.read_text()),
     }[source]
-    client = found(written(tmp_path, user, **{"certificate-authority-data": encoded[0]})).tls
+    client = found(write_kubeconfig(tmp_path, user, **{"certificate-authority-data": encoded[0]})).tls
     server = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=certificate)
     server.verify_mode = ssl.CERT_REQUIRED
     server.load_cert_chain(certificate, key)

@@ -1,12 +1,12 @@
 """HTTPS_PROXY and NO_PROXY mean what they mean to kubectl."""
 
-import json
 import socketserver
 import threading
 
 import pytest
 
 from aliquot.kube.proxies import proxy_for
+from tests.support.builders.kubeconfig import write_kubeconfig
 from tests.support.planning import run
 
 PROXY = "http://127.0.0.1:3128"
@@ -63,14 +63,8 @@ def refusing_proxy():
 
 @pytest.fixture
 def kubeconfig(tmp_path, monkeypatch):
-    config = {
-        "clusters": [{"name": "c", "cluster": {"server": "https://api.invalid:6443"}}],
-        "users": [{"name": "u", "user": {"token": "cluster-token"}}],
-        "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
-        "current-context": "c",
-    }
-    (tmp_path / "kubeconfig").write_text(json.dumps(config))
-    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
+    path = write_kubeconfig(tmp_path, {"user": {"token": "cluster-token"}}, server="https://api.invalid:6443")
+    monkeypatch.setenv("KUBECONFIG", path)
 
 
 def test_a_command_asks_the_proxy_and_names_it_without_its_password(monkeypatch, refusing_proxy, kubeconfig):

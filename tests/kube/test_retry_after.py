@@ -1,7 +1,6 @@
 """Retry-After, against a server that gives set replies."""
 
 import asyncio
-import json
 import socket
 import time
 from contextlib import asynccontextmanager
@@ -14,6 +13,7 @@ from aliquot.kube import writes
 from aliquot.kube.api import ApiError, connect
 from aliquot.kube.credentials import Target
 from aliquot.kube.retry_after import RetryAfter
+from tests.support.builders.kubeconfig import write_kubeconfig
 
 POD = writes.PodVersion("default", "p", "uid", "7")
 BUDGET = {"message": "Cannot evict pod", "details": {"causes": [{"reason": "DisruptionBudget"}]}}
@@ -35,18 +35,13 @@ def serving(tmp_path):
             return left.pop(0) if left else web.json_response({})
 
         listener = socket.create_server(("127.0.0.1", 0))
-        config = {
-            "clusters": [{"name": "c", "cluster": {"server": f"http://127.0.0.1:{listener.getsockname()[1]}"}}],
-            "users": [{"name": "u", "user": {"token": "t"}}],
-            "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
-            "current-context": "c",
-        }
-        (tmp_path / "kubeconfig").write_text(json.dumps(config))
+        server = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        kubeconfig = write_kubeconfig(tmp_path, {"user": {"token": "t"}}, server=server)
         runner = web.ServerRunner(web.Server(answer))
         await runner.setup()
         await web.SockSite(runner, listener).start()
         try:
-            async with connect(Target(str(tmp_path / "kubeconfig"))) as api:
+            async with connect(Target(kubeconfig)) as api:
                 yield api, seen
         finally:
             await runner.cleanup()

@@ -1,7 +1,6 @@
 """Time limits, against a server that never answers or has nothing to tell."""
 
 import asyncio
-import json
 import socket
 
 import pytest
@@ -10,6 +9,7 @@ from aiohttp import web
 from aliquot.kube import watch
 from aliquot.kube.api import NO_ANSWER, ApiError, connect
 from aliquot.kube.credentials import Target
+from tests.support.builders.kubeconfig import write_kubeconfig
 
 
 @pytest.fixture
@@ -20,14 +20,8 @@ def listener():
 
 @pytest.fixture
 def silent(tmp_path, listener):
-    config = {
-        "clusters": [{"name": "c", "cluster": {"server": f"http://127.0.0.1:{listener.getsockname()[1]}"}}],
-        "users": [{"name": "u", "user": {"token": "t"}}],
-        "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
-        "current-context": "c",
-    }
-    (tmp_path / "kubeconfig").write_text(json.dumps(config))
-    return Target(str(tmp_path / "kubeconfig"))
+    server = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    return Target(write_kubeconfig(tmp_path, {"user": {"token": "t"}}, server=server))
 
 
 def test_a_request_gives_up_in_time(silent):

@@ -1,4 +1,4 @@
-"""A test's hands on a real API server, and on scheduler processes."""
+"""A test's client for a real API server, and the scheduler processes that it starts."""
 
 import http.client
 import json

@@ -1,4 +1,4 @@
-"""A test's hands on the running node: its machine, its cluster and Aliquot's release."""
+"""A test's access to the running node: its machine, its cluster and Aliquot's release."""
 
 import json
 import os
