@@ -42,17 +42,20 @@ def _cards_table(cards: list[tuple[NodeView, CardView]], *, is_elastic: bool) ->
     rows = []
     for node, card in cards:
         about = node.name, str(card.index), _model(card), _bar(card), str(card.memory_mib or "?")
-        rows.append((*about, *_figures(card, [card.borrowed_mib] * is_elastic, _card_notes(card) + node.flags)))
+        borrowing = [card.borrowed_mib] if is_elastic else []
+        rows.append((*about, *_figures(card, borrowing, _card_notes(card) + node.flags)))
     header = "NODE", "CARD", "MODEL", f"{_USED} USED {_GRANTED} GRANTED", "SIZE"
-    return table((*header, *_headings(["BORROWED"] * is_elastic)), rows)
+    return table((*header, *_headings(["BORROWED"] if is_elastic else [])), rows)
 
 
 def _slices_table(slices: list[tuple[Slice, NodeView, CardView]], *, is_elastic: bool) -> Iterable[Text]:
     rows = []
     for each, node, card in slices:
         about = each.pod, each.container or "-", each.queue or "-", node.name, str(card.index)
-        rows.append((*about, *_figures(each, [each.ceiling_mib, each.borrowed_mib] * is_elastic, _notes(each))))
-    return table(("POD", "CONTAINER", "QUEUE", "NODE", "CARD", *_headings(["CEILING", "BORROWED"] * is_elastic)), rows)
+        borrowing = [each.ceiling_mib, each.borrowed_mib] if is_elastic else []
+        rows.append((*about, *_figures(each, borrowing, _notes(each))))
+    header = "POD", "CONTAINER", "QUEUE", "NODE", "CARD"
+    return table((*header, *_headings(["CEILING", "BORROWED"] if is_elastic else [])), rows)
 
 
 def _headings(of_borrowing: list[str]) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from rich.text import Text
 
 from aliquot.cli.common import printable
 from aliquot.cli.tables import amount, print_lines, table
-from aliquot.cluster.messages.units import plural
+from aliquot.cluster.messages.units import first_names, plural
 from aliquot.cluster.why.output import Answer, Holder, NodeGroup, QueuePosition
 from aliquot.manifests.dialects.native import SCHEDULER_NAME
 
@@ -43,7 +43,7 @@ def _lines(answer: Answer) -> Iterator[Text]:
     elif answer.state == "waiting" and not answer.node:
         yield Text("None of the changes that were tried would let it run.")
     for number, change in enumerate(answer.changes, 1):
-        evicts = f", evicting {_names(change.evicts)}" if change.evicts else ""
+        evicts = f", evicting {first_names(change.evicts, _MAX_NAMES)}" if change.evicts else ""
         sentence = change.message[0].upper() + change.message[1:]
         yield Text(printable(f"{number}. {sentence}: runs on {change.node}{evicts}"))
 
@@ -58,7 +58,7 @@ def _queue_position(queue: QueuePosition) -> str:
     if queue.position:
         text += f": number {queue.position} of {plural(queue.waiting, 'waiting job')}"
     if queue.ahead:
-        text += f", behind {_names(queue.ahead, (queue.position or 1) - 1)}"
+        text += f", behind {first_names(queue.ahead, _MAX_NAMES, (queue.position or 1) - 1)}"
     if queue.gpu:
         text += f". The queue's cards: {_standing(queue.gpu)}"
     for model, figures in queue.models.items():
@@ -76,13 +76,8 @@ def _rows(group: NodeGroup) -> Iterator[tuple[str, str, str]]:
     rows = [(each.node, each.message) for each in group.closest]
     rest = [name for name in group.nodes if name not in shown]
     if group.reason is None:
-        rows = [(plural(len(rest), "node"), f"there is room for this pod alone on {_names(rest)}")]
+        rows = [(plural(len(rest), "node"), f"there is room for this pod alone on {first_names(rest, _MAX_NAMES)}")]
     elif rest:
-        rows.append((f"and {len(rest)} more", _names(rest)))
+        rows.append((f"and {len(rest)} more", first_names(rest, _MAX_NAMES)))
     for at, row in enumerate(rows):
         yield "" if at else group.reason or "none", *row
-
-
-def _names(names: list[str], total: int = 0) -> str:
-    more = (total or len(names)) - _MAX_NAMES
-    return ", ".join(names[:_MAX_NAMES]) + (f" and {more} more" if more > 0 else "")

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from enum import StrEnum
 from typing import NamedTuple
 
+from aliquot.cluster.messages.units import first_names
 from aliquot.kube.api import ApiError
 
 _MOST_NAMED = 5
@@ -44,7 +45,4 @@ def not_checked(error: ApiError) -> Finding:
 
 
 def listed(names: Iterable[str]) -> str:
-    known = sorted(set(names))
-    return ", ".join(known[:_MOST_NAMED]) + (
-        f" and {len(known) - _MOST_NAMED} more" if len(known) > _MOST_NAMED else ""
-    )
+    return first_names(sorted(set(names)), _MOST_NAMED)

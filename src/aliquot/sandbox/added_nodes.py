@@ -10,7 +10,7 @@ from collections.abc import Collection
 from msgspec import Raw
 
 from aliquot.kube import watch
-from aliquot.kube.api import Api, ApiError
+from aliquot.kube.api import Api
 from aliquot.kube.writes import now
 from aliquot.manifests.api import corev1
 from aliquot.manifests.api.decode import decode
@@ -18,6 +18,7 @@ from aliquot.manifests.dialects import native, nvidia
 from aliquot.manifests.readers.nodes import agents_devices, read_node
 from aliquot.model.cards import DEFAULT_SLOTS, Card
 from aliquot.sandbox.driver import card_uuid
+from aliquot.sandbox.kubelet import retried
 from aliquot.sandbox.nodes import FLEET
 
 log = logging.getLogger(__name__)
@@ -74,16 +75,8 @@ class AddedNodes:
 
     async def _write(self, meta: corev1.Meta, metadata: dict[str, object], status: dict[str, object]) -> None:
         patch = {"metadata": {"uid": meta.uid, **metadata}, "status": status}
-        while True:
-            try:
-                await self._api.request("PATCH", f"{watch.NODES.path}/{meta.name}/status", patch)
-                return
-            except ApiError as error:
-                if error.status not in (404, 409):  # else the node has gone, or has been replaced
-                    log.warning("stand-in agent: %s", error)
-                if error.is_definite and error.status != 429:
-                    return
-                await asyncio.sleep(2)
+        path = f"{watch.NODES.path}/{meta.name}/status"
+        await retried(lambda: self._api.request("PATCH", path, patch), "stand-in agent")
 
 
 def _cards(source: corev1.Node) -> tuple[Card, ...]:

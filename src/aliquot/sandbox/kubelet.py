@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Awaitable, Callable, Sequence, Set
 
 from msgspec import Raw
 
@@ -173,14 +173,22 @@ class Kubelet:
         await self._write("PATCH", path, {"metadata": {"uid": pod.meta.uid}, "status": status})
 
     async def _write(self, method: str, path: str, body: object) -> None:
-        while True:
-            try:
-                async with self._writes:
-                    await self._api.request(method, path, body)
+        async def write() -> None:
+            async with self._writes:
+                await self._api.request(method, path, body)
+
+        await retried(write, "stand-in kubelet")
+
+
+async def retried(write: Callable[[], Awaitable[object]], writer: str) -> None:
+    """Repeat a write until the API server takes it, or rejects it for good. `writer` begins each line of the log."""
+    while True:
+        try:
+            await write()
+            return
+        except ApiError as error:
+            if error.status not in (404, 409):  # else the object has gone, or has been replaced
+                log.warning("%s: %s", writer, error)
+            if error.is_definite and error.status != 429:
                 return
-            except ApiError as error:
-                if error.status not in (404, 409):  # else the pod has gone, or has been replaced
-                    log.warning("stand-in kubelet: %s", error)
-                if error.is_definite and error.status != 429:
-                    return
-                await asyncio.sleep(2)
+            await asyncio.sleep(2)

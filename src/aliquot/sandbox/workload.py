@@ -29,21 +29,22 @@ def main(
     code_mib: int,
     quiet_seconds: float,
 ) -> None:
-    """Memory and busy percent are the totals for each card, split among the workers that are dealt that card.
+    """Memory and busy percent are the totals for each card, split among the workers that use that card.
 
     Each worker first loads a module of `code_mib`, whose memory the shim cannot count. Its first kernel comes after
     `quiet_seconds`.
     """
-    cuda, hands = Cuda(), max(workers, 1)
-    deal = [(turn % hands, turn % cards) for turn in range(max(hands, cards) if cards else 0)]
-    sharers = Counter(card for _, card in deal)
+    cuda, processes = Cuda(), max(workers, 1)
+    # The process and the card of each thread, both in turn, until every process has a card and every card a process.
+    threads = [(turn % processes, turn % cards) for turn in range(max(processes, cards) if cards else 0)]
+    sharers = Counter(card for _, card in threads)
 
-    def work(hand: int) -> None:
+    def work(process: int) -> None:
         die_with_parent()()
         proc_folder.enter(proc_root, os.getpid(), cgroup)
-        for turn, card in ((turn, card) for turn, (worker, card) in enumerate(deal) if worker == hand):
-            each, rest = divmod(int(memory_mib * 2**20), sharers[card])
-            share = each + rest * (turn < cards), busy_percent / 100 / sharers[card]  # a card's first takes the rest
+        for turn, card in ((turn, card) for turn, (worker, card) in enumerate(threads) if worker == process):
+            each, rest = divmod(int(memory_mib * 2**20), sharers[card])  # a card's first thread takes the rest
+            share = (each + rest if turn < cards else each), busy_percent / 100 / sharers[card]
             threading.Thread(target=_use, args=(cuda, card, *share, code_mib, quiet_seconds)).start()
         threading.Event().wait()
 
@@ -51,8 +52,8 @@ def main(
         _say("this container has no GPU")
     if not workers:
         work(0)
-    for hand in range(workers):
-        multiprocessing.get_context("fork").Process(target=work, args=(hand,)).start()
+    for process in range(workers):
+        multiprocessing.get_context("fork").Process(target=work, args=(process,)).start()
     proc_folder.enter(proc_root, os.getpid(), cgroup)
     threading.Event().wait()
 

@@ -1,4 +1,4 @@
-"""Hands pods to the engine one at a time, so that no decision can depend on a pod that has not arrived."""
+"""Gives pods to the engine one at a time, so that no decision can depend on a pod that has not arrived."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field

@@ -30,7 +30,7 @@ _ABOUT_THE_POOL = (Reason.NODE_SELECTOR, Reason.NODE_AFFINITY, Reason.VOLUME_NOD
 
 
 def is_stated(pod: Pod) -> bool:
-    """Whether placeholders speak for the pod. Autoscalers judge the others rightly, such as those with claims."""
+    """Whether placeholders stand for the pod. Autoscalers judge the others rightly, such as those with claims."""
     requests = pod.shape.gpu_requests
     # A placeholder asks for an extended resource by its name, whether a device plugin or a claim will serve it.
     has_claims = any(

@@ -1,5 +1,7 @@
 """Formats amounts and names for messages."""
 
+from collections.abc import Sequence
+
 from aliquot.manifests.jobs.queues import in_units
 from aliquot.model.cards import MILLION
 from aliquot.model.nodes import CPU, MEMORY
@@ -8,6 +10,12 @@ from aliquot.model.queues import QueueSummary, Resource
 
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def first_names(names: Sequence[str], most: int, total: int = 0) -> str:
+    """List the first names, and count the others: "a, b and 3 more". Give `total` if `names` lacks some."""
+    more = (total or len(names)) - most
+    return ", ".join(names[:most]) + (f" and {more} more" if more > 0 else "")
 
 
 def bare(key: str) -> str:

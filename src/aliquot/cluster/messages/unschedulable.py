@@ -3,7 +3,7 @@
 from aliquot.cluster.messages.reasons import claims, gpus, jobs, nodes, servers
 from aliquot.cluster.messages.reasons.phrases import MAX_NAMED, own_selector
 from aliquot.cluster.messages.reasons.table import messages_of
-from aliquot.cluster.messages.units import cards, cards_with_noun, plural, rounded
+from aliquot.cluster.messages.units import cards, cards_with_noun, first_names, plural, rounded
 from aliquot.model import unschedulable as records
 from aliquot.model.errors import PodError, Stage
 from aliquot.model.pods import Pod
@@ -76,15 +76,13 @@ def describe(pod: Pod, why: Unschedulable) -> str:
         text += f"; {share.queue} holds {cards(held)} of its fair share of {cards_with_noun(due, share.model)}, "
         text += _protected(share) if share.victims_protected else "and cannot reclaim beyond that"
     if why.stuck:
-        others = f" and {len(why.stuck) - 1} more" if why.stuck[1:] else ""
-        text += f"; stuck terminating on {why.node}: {why.stuck[0]}{others}"
+        text += f"; stuck terminating on {why.node}: {first_names(why.stuck, 1)}"
     if why.backs_off:
         text += "; it evicts nobody for now, since earlier evictions for it failed or were in vain"
     if why.held_until:
         text += f"; it evicts nobody until {timestamp(why.held_until)}, since its workload lost a pod that was idle"
     if why.idle:
-        more = f" and {len(why.idle) - MAX_NAMED} more" if why.idle[MAX_NAMED:] else ""
-        text += f"{IDLE_NOTE}{', '.join(why.idle[:MAX_NAMED])}{more}"
+        text += IDLE_NOTE + first_names(why.idle, MAX_NAMED)
     return text
 
 

@@ -9,6 +9,7 @@ from urllib.parse import quote, urlsplit
 import aiohttp
 import msgspec
 
+from aliquot.cluster.messages.units import first_names
 from aliquot.kube import watch
 from aliquot.kube.api import Api, ApiError, pod_path
 from aliquot.manifests.api.corev1 import ApiStruct, Object
@@ -68,9 +69,8 @@ class AgentSamples(NamedTuple):
     def problem(self) -> str | None:
         if not self.failures:
             return None if self.by_node else "no Aliquot agent was found, so use is not measured"
-        node = min(self.failures)
-        others = f" and {len(self.failures) - 1} more" if len(self.failures) > 1 else ""
-        return f"use is not known on {node}{others}: {self.failures[node]}"
+        nodes = sorted(self.failures)
+        return f"use is not known on {first_names(nodes, 1)}: {self.failures[nodes[0]]}"
 
 
 class _Volume(ApiStruct):

@@ -1,4 +1,4 @@
-"""The labels and annotations by which a workload speaks to Kueue, and by which Kueue marks what it admits."""
+"""The labels and annotations that Kueue reads on a workload, and those with which it marks what it admits."""
 
 from collections.abc import Mapping
 

@@ -47,7 +47,7 @@ def is_pinned(owner: corev1.Owner | None) -> bool:
 
 
 def may_speak_as_owner(pod: corev1.Meta) -> bool:
-    """Whether a pod says anything for the pods that it may own: it names a queue, or is a Spark driver."""
+    """Whether a pod sets anything for the pods that it may own: it names a queue, or is a Spark driver."""
     return bool(pod.labels) and bool(
         spark.is_driver(pod.labels) or named_queue(pod.labels) or kueue_keys.QUEUE in pod.labels
     )

@@ -1,6 +1,6 @@
 """Gives a plan the Queues that `aliquot import` would make of Kueue's and Volcano's objects in its input."""
 
-from aliquot.manifests.api import corev1, kinds
+from aliquot.manifests.api import kinds
 from aliquot.manifests.api.decode import convert
 from aliquot.manifests.api.kinds import Ref
 from aliquot.manifests.imports.conversion import Note, name_of
@@ -14,7 +14,7 @@ def add_imported_queues(inputs: Inputs, accelerators: tuple[str, ...]) -> None:
     documents, inputs.to_import = inputs.to_import, []
     if not documents:
         return
-    nodes = [found.object for _, found in inputs.of(kinds.NODE) if isinstance(found.object, corev1.Node)]
+    nodes = inputs.nodes()
     for command, project in PROJECTS.items():
         result = project.convert(list(filter(project.reads, documents)), nodes, accelerators)
         notes, replaced = [], set()

@@ -84,6 +84,9 @@ class Inputs:
         for kind in wanted:
             yield from self.found[kind].items()
 
+    def nodes(self) -> list[corev1.Node]:
+        return [found.object for _, found in self.of(kinds.NODE) if isinstance(found.object, corev1.Node)]
+
     def get(self, ref: Ref) -> SourcedObject | None:
         return self.found[ref.kind].get(ref)
 

@@ -47,7 +47,7 @@ _MAX_LENGTH = 80
 
 def warn_of_names(inputs: Inputs) -> None:
     """Warn once of each name that is doubtful or not applied, however many objects have it."""
-    nodes = [found.object for _, found in inputs.of(kinds.NODE) if isinstance(found.object, corev1.Node)]
+    nodes = inputs.nodes()
     advertised = {name for node in nodes for name in (*node.status.capacity, *node.status.allocatable)}
     tally = Tally()
     on_pods: set[tuple[str, str]] = set()
