@@ -2,20 +2,20 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from aiohttp import web
 from msgspec import Raw
-from prometheus_client import ProcessCollector
 
 from aliquot.agent.cards.faults import Faults
 from aliquot.agent.cards.inventory import Inventory
 from aliquot.agent.cards.nvml import Nvml
+from aliquot.agent.endpoints import Endpoints
 from aliquot.agent.grant_check import Cards
-from aliquot.agent.hardware import Hardware, Survey
+from aliquot.agent.hardware import Hardware, Readings, Survey
 from aliquot.agent.host.cgroups import Processes
 from aliquot.agent.kubelet.plugin_api import CallFailed
 from aliquot.agent.kubelet.pod_resources import list_devices, plugin_names, published_names
@@ -29,12 +29,13 @@ from aliquot.agent.usage.idleness import Idleness
 from aliquot.kube import watch
 from aliquot.kube.api import Api, connect
 from aliquot.kube.discovery import served_versions
-from aliquot.kube.serving import metrics_page, on_stop_signal, serving, until_one_ends, wait
+from aliquot.kube.serving import on_stop_signal, serving, until_one_ends, wait
 from aliquot.manifests.api import corev1, kinds, resourcev1
 from aliquot.manifests.api.decode import decode
 from aliquot.manifests.api.values import Malformed
 from aliquot.manifests.dialects import native
 from aliquot.manifests.dra.gpus import NVIDIA
+from aliquot.manifests.metrics.exposition import Exposition
 from aliquot.manifests.readers.observed import Observation, read_observation, write_observation
 
 log = logging.getLogger(__name__)
@@ -65,7 +66,6 @@ class _Observer:
         self._slices: dict[str, dict[str, str]] = {}  # the UUIDs of each ResourceSlice's devices, by its UID
         self._recorded = ""  # the node's annotation
         self._kubelet_problem = ""
-        self._process = ProcessCollector(registry=None)
         loop, processes = asyncio.get_running_loop(), Processes(settings.proc_root)
         faults = Faults(None, settings.recovery_seconds)
         self._inventory = Inventory(nvml, faults, None, settings.ignored_xids, settings.proc_root)
@@ -93,7 +93,8 @@ class _Observer:
         for version in (await served_versions(self._api, {(kind.group, kind.plural): kind.versions})).values():
             slices = watch.Collection(kind.path(version), f"spec.nodeName={node},spec.driver={NVIDIA}", optional=True)
             reflectors.append(watch.Reflector(self._api, slices, self._slice_changed, self._slice_gone))
-        routes = {"/healthz": self._health, "/readyz": self._ready, "/metrics": self._scrape}
+        endpoints = Endpoints(self._hardware, self._surveyed, self._page_maker)
+        routes = {"/healthz": endpoints.health, "/readyz": self._ready, "/metrics": endpoints.scrape}
         async with serving(routes, self._settings.listen, native.AGENT_PORT) as address:
             log.info("started as an observer", extra={"address": address, "node": node})
             jobs = [*(reflector.run() for reflector in reflectors), self._status.run(), self._observe(reflectors)]
@@ -163,20 +164,10 @@ class _Observer:
     def _slice_gone(self, uid: str) -> None:
         self._slices.pop(uid, None)
 
-    async def _health(self, _: web.Request) -> web.Response:
-        if self._surveyed.is_set() and self._hardware.is_stuck:
-            return web.Response(status=503, text="the driver does not answer\n")
-        return web.Response(text="ok\n")
-
     async def _ready(self, _: web.Request) -> web.Response:
         if not self._status.published.is_set():
             return web.Response(status=503, text="the node's cards are not recorded yet\n")
         return web.Response(status=503 if self._kubelet_problem else 200, text=f"{self._kubelet_problem or 'ok'}\n")
 
-    async def _scrape(self, request: web.Request) -> web.StreamResponse:
-        try:
-            readings = await self._hardware.read()
-        except TimeoutError:
-            return web.Response(status=503, text="the driver does not answer\n")
-        make = partial(make_page, self._settings.node, readings, {}, (), {}, hami=self._settings.hami_metrics)
-        return await metrics_page(request, (await asyncio.to_thread(make)).parts(), self._process)
+    def _page_maker(self, readings: Readings) -> Callable[[], Exposition]:
+        return partial(make_page, self._settings.node, readings, {}, (), {}, hami=self._settings.hami_metrics)

@@ -9,7 +9,6 @@ from functools import partial
 
 from aiohttp import web
 from msgspec import Raw
-from prometheus_client import ProcessCollector
 
 from aliquot.agent.admission import PodAdmission
 from aliquot.agent.cards.faults import Faults
@@ -20,8 +19,9 @@ from aliquot.agent.containers.store import Store, locked
 from aliquot.agent.device_plugin.handover import wait_for_bound_pods
 from aliquot.agent.device_plugin.plugin import Plugin, device_health
 from aliquot.agent.device_plugin.prestart import PreStart
+from aliquot.agent.endpoints import Endpoints
 from aliquot.agent.grant_check import Cards, Cause, NotStarted
-from aliquot.agent.hardware import Hardware, Survey
+from aliquot.agent.hardware import Hardware, Readings, Survey
 from aliquot.agent.host import libraries
 from aliquot.agent.host.cgroups import Processes
 from aliquot.agent.host.file_events import FileEvents
@@ -40,10 +40,11 @@ from aliquot.agent.status.status_writer import StatusWriter
 from aliquot.agent.usage.idleness import Idleness
 from aliquot.kube import watch
 from aliquot.kube.api import Api, connect
-from aliquot.kube.serving import metrics_page, on_stop_signal, serving, until_one_ends
+from aliquot.kube.serving import on_stop_signal, serving, until_one_ends
 from aliquot.manifests.api import corev1
 from aliquot.manifests.api.decode import decode
 from aliquot.manifests.dialects import mig, native
+from aliquot.manifests.metrics.exposition import Exposition
 from aliquot.model.errors import AliquotError
 
 log = logging.getLogger(__name__)
@@ -90,7 +91,6 @@ class _Agent:
         self._plugins: dict[str, Plugin] = {}  # by resource
         self._new_plugins: asyncio.Queue[Plugin] = asyncio.Queue()
         self._surveyed = asyncio.Event()
-        self._process = ProcessCollector(registry=None)
         self._report_only: dict[str, str] = {}  # namespaces, by UID
         loop = asyncio.get_running_loop()
         faults = Faults(settings.state_folder, settings.recovery_seconds)
@@ -125,7 +125,8 @@ class _Agent:
             params = {"limit": "1", "fieldSelector": collection.field_selector}
             await self._api.check_access(collection.path, params)
         reflectors = [watch.Reflector(self._api, *arguments) for arguments in watches]
-        routes = {"/healthz": self._health, "/readyz": self._ready, "/metrics": self._scrape}
+        endpoints = Endpoints(self._hardware, self._surveyed, self._page_maker)
+        routes = {"/healthz": endpoints.health, "/readyz": self._ready, "/metrics": endpoints.scrape}
         async with serving(routes, self._settings.listen, native.AGENT_PORT) as address:
             log.info("started", extra={"address": address, "node": node})
             jobs = [*(reflector.run() for reflector in reflectors), self._status.run(), self._serve(reflectors)]
@@ -265,11 +266,6 @@ class _Agent:
         self._report_only.pop(uid, None)
         self._admission.set_report_only(set(self._report_only.values()))
 
-    async def _health(self, _: web.Request) -> web.Response:
-        if self._surveyed.is_set() and self._hardware.is_stuck:
-            return web.Response(status=503, text="the driver does not answer\n")
-        return web.Response(text="ok\n")
-
     async def _ready(self, _: web.Request) -> web.Response:
         if not self._status.published.is_set():
             return web.Response(status=503, text="the node's cards are not published yet\n")
@@ -279,14 +275,9 @@ class _Agent:
             return web.Response(status=503, text="the node does not accept GPU pods\n")
         return web.Response(text="ok\n")
 
-    async def _scrape(self, request: web.Request) -> web.StreamResponse:
-        try:
-            readings = await self._hardware.read()
-        except TimeoutError:
-            return web.Response(status=503, text="the driver does not answer\n")
+    def _page_maker(self, readings: Readings) -> Callable[[], Exposition]:
         settings, refusals = self._settings, dict(self._status.refusals)
         pods = self._admission.pods
         violations = [(pods[each.pod_uid], each) for each in self._state.violations if each.pod_uid in pods]
         stops = {(pods[uid].key, *rest): times for (uid, *rest), times in self._status.stops.items() if uid in pods}
-        make = partial(make_page, settings.node, readings, refusals, violations, stops, hami=settings.hami_metrics)
-        return await metrics_page(request, (await asyncio.to_thread(make)).parts(), self._process)
+        return partial(make_page, settings.node, readings, refusals, violations, stops, hami=settings.hami_metrics)
