@@ -15,7 +15,7 @@ from contextlib import asynccontextmanager
 from aliquot.kube import watch
 from aliquot.kube.api import PROTOBUF, Api
 from aliquot.kube.protobuf import message_classes
-from bench.live.testbed import Testbed
+from bench.live.testbed import Object, Testbed
 from tests.support.builders.objects import GRANTS
 from tests.support.cluster import PODS
 
@@ -79,6 +79,14 @@ async def watch_bindings(api: Api) -> AsyncIterator[BindingWatcher]:
         following = tasks.create_task(watcher.follow(api))
         yield watcher
         following.cancel()
+
+
+async def seconds_to_bind(testbed: Testbed, watcher: BindingWatcher, pod: Object) -> float:
+    """Create a pod, and time it until it is seen bound. No other pod may be bound meanwhile."""
+    began, count = time.monotonic(), len(watcher.bound_at)
+    await testbed.create(pod)
+    await watcher.until(count + 1)
+    return watcher.bound_at[pod["metadata"]["name"]] - began
 
 
 async def check(testbed: Testbed, bound: int, *, granted: bool) -> None:

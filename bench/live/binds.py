@@ -13,17 +13,21 @@ from tests.support.cluster import PODS
 
 _CEILING = "Bare Bindings"
 _RATE = "Binds per second"
+_LEAST_SHARE = 0.85  # of the ceiling
 
 
 def compare(nodes: int, pods: int, target: float, runs: int, stores: Path) -> bool:
+    """`target` is in times kube-scheduler's rate."""
     acts = {name: partial(_schedule, name, pods) for name in (ALIQUOT, PEER)} | {_CEILING: partial(_bind_bare, nodes)}
     rows: dict[str, list[Figures]] = {name: [] for name in acts}
     for _ in range(runs):
         for name, measure in acts.items():
             rows[name].append(run_on(clusters.backlog(nodes, pods), stores, measure))
     print_table(f"{nodes:,} nodes, {pods:,} pods", rows)
-    ratio = middle(rows[ALIQUOT], _RATE) / middle(rows[PEER], _RATE)
-    return verdict(f"{ratio:.2f} times kube-scheduler's rate, for a target of {target}", ratio >= target)
+    ratio, share = (middle(rows[ALIQUOT], _RATE) / middle(rows[other], _RATE) for other in (PEER, _CEILING))
+    beats_peer = verdict(f"{ratio:.2f} times kube-scheduler's rate, for a target of {target}", ratio >= target)
+    claim = f"{share:.0%} of the rate of bare Bindings, for a target of {_LEAST_SHARE:.0%}"
+    return verdict(claim, share >= _LEAST_SHARE) and beats_peer
 
 
 async def _schedule(name: str, pods: int, testbed: Testbed) -> Figures:

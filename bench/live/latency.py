@@ -1,13 +1,12 @@
 """From creating one pod to seeing it bound, on a cluster that is 90% full and has a backlog that cannot fit."""
 
 import asyncio
-import time
 from functools import partial
 from pathlib import Path
 from statistics import median, quantiles
 
 from bench.live import clusters
-from bench.live.bindings import CARDS, check, watch_bindings
+from bench.live.bindings import CARDS, check, seconds_to_bind, watch_bindings
 from bench.live.testbed import ALIQUOT, PEER, Testbed, cpu_seconds, run_on, until_quiet
 from bench.report import Figures, middle, print_table, verdict
 from tests.support.cluster import PODS
@@ -35,10 +34,7 @@ async def _probe(name: str, running: int, probes: int, testbed: Testbed) -> Figu
             await until_quiet(scheduler)
             own_cpu, server_cpu = cpu_seconds(scheduler), testbed.server_cpu()
             for number in range(probes):
-                began = time.monotonic()
-                await testbed.create(clusters.pod(f"probe-{number}"))
-                await watcher.until(number + 1)
-                waits.append(1000 * (watcher.bound_at[f"probe-{number}"] - began))
+                waits.append(1000 * await seconds_to_bind(testbed, watcher, clusters.pod(f"probe-{number}")))
                 await asyncio.sleep(_PAUSE_SECONDS)
             figures = {
                 "Median, ms": median(waits),
