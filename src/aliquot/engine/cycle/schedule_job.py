@@ -166,7 +166,7 @@ class JobScheduler:
             lower = []
         for division, wanted in session.pricing.demands(job.spec.queue, job.next_pods()):
             reclaim = Reclaim(session, job, wanted, division)
-            borrowers = reclaim.reclaimable(self._nominator.without_victims(reclaim.victim_queues()))
+            borrowers = reclaim.reclaimable(self._nominator.without_victims(reclaim.may_take_from))
             if borrowers and self._displace(job, demand, lower + borrowers):
                 return True
         return self._displace(job, demand, lower) if lower else self._evict(job, demand)

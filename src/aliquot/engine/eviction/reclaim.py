@@ -62,8 +62,9 @@ class Reclaim(EvictionAction):
         return self.reason, self._quotas.model, self._queue, self._within_quota, self._above_share_only
 
     def candidates(self) -> Iterator[dict[str, Pod]]:
-        queues = self.victim_queues()
-        for queue in queues:
+        queues = set[str]()
+        for queue in self.victim_queues():
+            queues.add(queue)
             yield from filter(None, map(self._in_division, self._session.evictable.get(queue, {}).values()))
         # A shared claim is freed only if its pods in other queues go too.
         shared = self._session.claims.shared.values()
@@ -85,12 +86,11 @@ class Reclaim(EvictionAction):
         self._spare.clear()
         self._has_excess.clear()
 
-    def victim_queues(self) -> list[str]:
-        """The queues that the job may reclaim from."""
-        if not self._is_entitled:
-            return []
-        queues = filter(None, self._session.evictable.keys() | self._session.displaceable.keys())
-        return sorted(filter(self.may_take_from, queues))
+    def victim_queues(self) -> Iterator[str]:
+        """The queues that the job may reclaim from, each judged only when it is asked for."""
+        session = self._session
+        queues = session.evictable.keys() | session.displaceable.keys() if self._is_entitled else ()
+        return filter(self.may_take_from, sorted(filter(None, queues)))
 
     def may_take_from(self, leaf: str) -> bool:
         return self._is_entitled and self._is_other_queue(leaf) and max(self._excess(leaf, self.side_of(leaf))) > 0
@@ -110,7 +110,7 @@ class Reclaim(EvictionAction):
             return self.admits(pod)
         if leaf not in self._has_excess:
             self._has_excess[leaf] = self.may_take_from(leaf)
-        return self._has_excess[leaf] and self.admits(pod)
+        return self._has_excess[leaf] and super().admits(pod)
 
     def is_fair(self, nominees: list[Pod], victims: list[Pod]) -> bool:
         if self._quotas.model and not self._gains_model(nominees):

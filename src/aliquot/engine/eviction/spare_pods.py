@@ -23,7 +23,8 @@ class SparePods:
 
         A pod whose replacement would only preempt another does not go first, since that evicts two pods for one.
         """
-        session, by_job = self._session, dict[str, list[Pod]]()
+        session = self._session
+        by_job: dict[str, list[Pod]] = {}
         for pod in victims:
             if not pod.job.key or (pod.owner and self._replacement_could_preempt(pod)):
                 return False

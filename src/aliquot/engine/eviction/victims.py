@@ -3,11 +3,9 @@
 import heapq
 import math
 from collections.abc import Callable, Generator, Iterator
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from typing import NamedTuple
-
-import numpy as np
 
 from aliquot.engine.capacity.arrays import Mask
 from aliquot.engine.eviction.actions import EvictionAction
@@ -18,7 +16,7 @@ from aliquot.engine.reserve.stuck import nodes_for_victims
 from aliquot.engine.state.job_info import rank
 from aliquot.engine.state.session import Session
 from aliquot.model.decisions import EvictionReason
-from aliquot.model.pods import Pod, PodState, Shape
+from aliquot.model.pods import RUNNING, Pod, Shape
 
 _COSTS_PER_STEP = 2
 
@@ -43,10 +41,10 @@ class VictimSearch:
         self._session = session
         self._disruption = disruption
         self._costs: dict[str, EvictionCost] = {}  # of each candidate, with the pods that it would take along
-        self._by_node: dict[str, list[str]] = {}  # cheapest first
+        self._by_node: dict[str, list[str]] = {}
         self._heaps: dict[Shape, tuple[bytes, _Heap]] = {}  # each with the mask of nodes that it is for
         group_costs: dict[tuple[str, str], EvictionCost] = {}
-        candidates = [pod for pods in action.candidates() for pod in pods.values()]
+        self._pods = candidates = [pod for pods in action.candidates() for pod in pods.values()]
         for at, pod in enumerate(candidates):
             if not at % _COSTS_PER_STEP:
                 session.steps.count(1)
@@ -56,15 +54,16 @@ class VictimSearch:
             if (key := (pod.job_key, pod.sub_group)) not in group_costs:
                 group_costs[key] = disruption.eviction_cost(disruption.with_gang_members([pod])[0])
             self._costs[pod.uid] = group_costs[key] if group_costs[key][-1] > 1 else disruption.eviction_cost([pod])
-        candidates.sort(key=rank, reverse=True)
-        candidates.sort(key=lambda pod: (self._costs[pod.uid][:3], pod.rank, self._costs[pod.uid]))
-        self.cheapest_first = [pod.uid for pod in candidates]
         attached = {pod.uid for pod in session.claims.attached_pods()}
         self._attached = attached & self._costs.keys()  # they may free a device for any node
-        self._order = {uid: at for at, uid in enumerate(self.cheapest_first)} if self._attached else {}
         for pod in candidates:
             if pod.node is not None and session.ledger.node(pod.node):
                 self._by_node.setdefault(pod.node, []).append(pod.uid)
+
+    @cached_property
+    def cheapest_first(self) -> list[str]:
+        """The UIDs of all the candidates."""
+        return [pod.uid for pod in self._by_cost(self._pods)]
 
     def clear_cache(self) -> None:
         """Forget what was learnt inside a statement that has been undone."""
@@ -89,8 +88,8 @@ class VictimSearch:
             if heap and not skip and (least := self._least_cost_now(node, candidates, shape)) > bound:
                 heapq.heappush(heap, (least, name_rank, node, 0))  # its cheapest pods have gone for other jobs
                 continue
-            found = _NodeSearch(self._session, self._disruption, approve, pod, shape, node).victim_sets(candidates)
-            for at, victim_set in islice(enumerate(found), skip, None):
+            search = _NodeSearch(self._session, self._disruption, approve, pod, shape, node)
+            for at, victim_set in islice(enumerate(search.victim_sets(self._by_cost(candidates))), skip, None):
                 if heap and (victim_set.cost, name_rank) > heap[0][:2]:
                     heapq.heappush(heap, (victim_set.cost, name_rank, node, at))
                     break
@@ -101,34 +100,37 @@ class VictimSearch:
                         heapq.heappush(heap, (self._least_cost(node, uids), name_rank, node, 0))
                     raise
 
+    def _by_cost(self, pods: list[Pod]) -> list[Pod]:
+        costs, last_first = self._costs, sorted(pods, key=rank, reverse=True)
+        return sorted(last_first, key=lambda pod: (costs[pod.uid][:3], pod.rank, costs[pod.uid]))
+
     def _candidates(self, node: str, shape: Shape) -> list[str]:
         uids = self._by_node.get(node, [])
-        if shape.claims and self._attached:
-            return sorted({*uids, *self._attached}, key=self._order.__getitem__)
-        return uids
+        return list({*uids, *self._attached}) if shape.claims and self._attached else uids
 
     def _running(self, node: str, shape: Shape) -> list[Pod]:
         """The candidates for the node that have not been evicted or moved since the search began."""
-        pods = map(self._session.in_state[PodState.RUNNING].get, self._candidates(node, shape))
+        pods = map(self._session.in_state[RUNNING].get, self._candidates(node, shape))
         return [pod for pod in pods if pod and (pod.node == node or pod.uid in self._attached)]
 
     def _least_cost(self, node: str, uids: list[str], lacking: int = 1) -> EvictionCost:
         """A lower bound on the cost of making room on `lacking` cards of the node."""
-        costs = [self._costs[uid] for uid in uids]
-        if lacking <= 1 or any(cost[-1] > 1 for cost in costs):  # the costs of a gang's pods overlap
+        costs = list(map(self._costs.__getitem__, uids))
+        if lacking <= 1:
             return min(costs)
-        if self._session.idle.marked and not min(costs)[0]:  # beside busy pods, idle ones cost nothing
+        busy, minimums, priorities, works, sizes = map(sorted, zip(*costs, strict=True))
+        if sizes[-1] > 1:  # the costs of a gang's pods overlap
+            return min(costs)
+        if self._session.idle.marked and not busy[0]:  # beside busy pods, idle ones cost nothing
             return min(costs)
         info = self._session.ledger.node_info(node)
         widest = max((len(info.cards_of(info.pods[uid])) for uid in uids if uid in info.pods), default=1)
         needed = min(math.ceil(lacking / max(widest, 1)), len(costs))
-        busy, minimums, priorities, works, _ = map(sorted, zip(*costs, strict=True))
         return busy[needed - 1], minimums[needed - 1], priorities[needed - 1], sum(works[:needed]), needed
 
     def _least_cost_now(self, node: str, candidates: list[Pod], shape: Shape) -> EvictionCost:
-        session, lacking = self._session, 0
-        if shape.most_cards > 1:
-            lacking = session.select_soon.cards_lacking(shape, np.array([session.row_of(node)])).item()
+        session = self._session
+        lacking = session.select_soon.cards_lacking(shape).item(session.row_of(node)) if shape.most_cards > 1 else 0
         return self._least_cost(node, [pod.uid for pod in candidates], lacking)
 
     def _heap(self, shape: Shape, allowed: Mask | None) -> _Heap:
@@ -136,7 +138,7 @@ class VictimSearch:
         if shape in self._heaps and self._heaps[shape][0] == mask:
             return self._heaps[shape][1]
         arrays, selection = self._session.ledger.soon, self._session.select_soon
-        ranks, lacking = arrays.name_rank().tolist(), selection.cards_lacking(shape, np.arange(arrays.height)).tolist()
+        ranks, lacking = arrays.name_rank().tolist(), selection.cards_lacking(shape).tolist()
         accepting = self._session.ledger.accepting(shape, allowed)  # an agent that is away may not come back
         heap = [
             (self._least_cost(name, uids, lacking[row]), ranks[row], name, 0)

@@ -211,8 +211,10 @@ class NodeInfo:
         requested = dict(running.requested)
         for name in one.requested.keys() | other.requested.keys():
             requested[name] = requested.get(name, 0) + max(one.requested.get(name, 0), other.requested.get(name, 0))
-        extra = one.used if one is other else [Load(*map(max, a, b)) for a, b in zip(one.used, other.used, strict=True)]
-        return requested, list(map(Load.plus, running.used, extra))
+        extra = one.used
+        if one is not other:
+            extra = [a if a == b else Load(*map(max, a, b)) for a, b in zip(extra, other.used, strict=True)]
+        return requested, [a if b == _NO_LOAD else a.plus(b) for a, b in zip(running.used, extra, strict=True)]
 
     def _clear(self) -> None:
         count = len(self.cards)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
 
@@ -203,9 +203,10 @@ class Nominator:
         groups = (pods for nomination, pods in self._displaceable(lower) if nomination.yields_to(job))
         return [pods for pods in groups if self._session.jobs[pods[0].job_key].priority < job.priority]
 
-    def without_victims(self, queues: list[str]) -> list[list[Pod]]:
-        """The nominees in these queues for which nobody was evicted, in the same form as `outranked_by`."""
-        nominees = [pods for queue in queues for pods in self._session.displaceable.get(queue, {}).values()]
+    def without_victims(self, is_in_reach: Callable[[str], bool]) -> list[list[Pod]]:
+        """The nominees in the queues in reach for which nobody was evicted, in the same form as `outranked_by`."""
+        by_queue = self._session.displaceable
+        nominees = [pods for queue in by_queue if queue and is_in_reach(queue) for pods in by_queue[queue].values()]
         return [pods for each, pods in self._displaceable(nominees) if each.anywhere and each.evicted_at is None]
 
     def _displaceable(self, nominees: list[dict[str, Pod]]) -> Iterator[tuple[Reservation, list[Pod]]]:

@@ -66,6 +66,7 @@ class NodeSelection:
         self.scorer = Scorer(arrays, self.static_filters, policy)
         self._borrowing = BorrowingPreference(ledger, self.scorer) if now and policy is Policy.DEFAULT else None
         self._enough_devices = Cache[ClaimSpec, Mask](row_limit(arrays, _MAX_ROWS))
+        self._cards_lacking = Cache[Shape, tuple[Cursor, Ints]](row_limit(arrays, _MAX_ROWS))
         self._free_mib: Ints = np.zeros(0, np.int64)  # by row
         self._free_mib_cursor = Cursor()
 
@@ -114,13 +115,18 @@ class NodeSelection:
             feasible &= self._with_enough_devices(spec)
         return feasible if allowed is None else feasible & allowed
 
-    def cards_lacking(self, shape: Shape, rows: Ints) -> Ints:
-        """Return for each of the rows how many more cards would need room for the shape's widest request."""
+    def cards_lacking(self, shape: Shape) -> Ints:
+        """Return by row how many more cards would need room for the shape's widest request."""
+        arrays = self._arrays
         if shape.most_cards <= 1:
-            return np.zeros(len(rows), np.int64)
-        request, eligible = max(shape.gpu_requests), self.static_filters.card_failures(shape.cards)[rows] == 0
-        result = fit.card_fit(request.share, shape.unshared, self._arrays.cards(rows), eligible)
-        lacking: Ints = request.count - result.fits.sum(axis=1)
+            return np.zeros(arrays.height, np.int64)
+        cursor, lacking = self._cards_lacking.get(shape, arrays.resizes) or self._cards_lacking.put(
+            shape, (Cursor(), np.zeros(arrays.height, np.int64))
+        )
+        if len(rows := cursor.advance(arrays, arrays.changed_at)):
+            request, eligible = max(shape.gpu_requests), self.static_filters.card_failures(shape.cards)[rows] == 0
+            fits = fit.card_fit(request.share, shape.unshared, arrays.cards(rows), eligible).fits
+            lacking[rows] = request.count - fits.sum(axis=1)
         return lacking
 
     def eligible_cards(self, shape: Shape, row: int) -> list[bool]:
