@@ -419,3 +419,22 @@ def test_a_capacity_may_be_named_with_its_domain():
 def test_each_of_several_pods_that_wait_alike_is_told_of_its_own_claim():
     result = plan(CLASSES, bare_node("a"), template("one"), *(claiming(name, templates=["one"]) for name in "pq"))
     assert [result.why(name).split()[3] for name in "pq"] == ["p-one", "q-one"]
+
+
+def test_devices_that_share_their_attributes_are_told_apart_by_all_else_that_a_selector_reads():
+    shared = {"allowMultipleAllocations": True}
+    alike = [device("a", {"speed": 1}), device("b", {"speed": 2}), device("c", {"speed": 2}, shared)]
+    selector = f"device.capacity['{NIC}'].speed.compareTo(quantity('2')) == 0 && device.allowMultipleAllocations"
+    cluster = CLASSES, bare_node("n"), resource_slice("n", *alike, driver=NIC)
+    result = plan(*cluster, wanting("p", nic=exactly(selector, of=NIC)))
+    assert [each["device"] for each in result.placed["p"]["claims"]["default/p"]] == ["c"]
+
+
+def test_a_device_with_a_number_beyond_64_bits_is_read():
+    cluster = CLASSES, bare_node("n"), resource_slice("n", device("a", {"bytes": {"value": 1 << 64}}), driver=NIC)
+    assert plan(*cluster, wanting("p", nic=exactly(of=NIC))).node("p") == "n"
+
+
+def test_a_claim_is_tried_on_every_node_in_order():
+    nodes = [dra_node(f"n{n}", "80Gi" if n > 10 else "16Gi") for n in range(14)]
+    assert plan(CLASSES, *nodes, wanting("p", card=exactly(LARGE))).node("p") == "n11"

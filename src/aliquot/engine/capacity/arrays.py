@@ -55,6 +55,7 @@ class NodeArrays:
     def __init__(self, usage_of: Callable[[str], NodeUsage], kinds: Mapping[CardKind | None, int]) -> None:
         """`usage_of` returns what a node's pods use. It is called only when a touched row is next read."""
         self.usage_of = usage_of
+        self._usages: dict[int, NodeUsage] = {}  # by row, until it is touched
         self._touched: set[int] = set()
         self._reset: set[int] = set()  # the rows whose capacity is still to be written
         self.generation = self.node_generation = 0
@@ -77,6 +78,11 @@ class NodeArrays:
         node = self.nodes[row]
         assert node is not None
         return node
+
+    def usage(self, row: int) -> NodeUsage:
+        if (usage := self._usages.get(row)) is None:
+            usage = self._usages[row] = self.usage_of(self.node(row).name)
+        return usage
 
     def rows(self) -> Ints:
         """Return the rows that hold a node, in order of name."""
@@ -138,6 +144,7 @@ class NodeArrays:
     def touch(self, row: int) -> None:
         """Mark a row as changed because the pods on its node have."""
         self._touched.add(row)
+        self._usages.pop(row, None)
         self.generation += 1
         self.changed_at[row], self.last_changed = self.generation, row
 
@@ -151,7 +158,7 @@ class NodeArrays:
                 self._cards[:, row, : layout.idle.shape[1]] = layout.idle
         while self._touched:
             node = self.node(row := self._touched.pop())
-            requested, loads = self.usage_of(node.name)
+            requested, loads = self.usage(row)
             for resource, amount in node.allocatable.items():
                 self._free[resource][row] = max(amount - requested.get(resource, 0), -_MAX_DEFICIT)
             if count := len(loads):

@@ -4,7 +4,7 @@ Taking requests one at a time can reject claims that fit, so this backtracks. Of
 request only one is tried at each point, which keeps a search over ordinary cards short.
 """
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -88,7 +88,7 @@ class Allocator:
         return not open_requests or any(self._choose([*chosen, each], open_requests[1:]) for each in open_requests[0])
 
     def _search(self, options: list[_Option], steps: int) -> bool:
-        sizes = Counter[int]()
+        sizes = [0] * len(self._specs)
         for option in options:
             sizes[option.claim] += option.choice.wanted
         self.steps -= 1
@@ -96,12 +96,12 @@ class Allocator:
         self._chosen = self._hardest_first(options) if len(options) > 1 else options
         self._views = [Counters(counters) for counters in self._bases]
         self._gpu_left = dict(self._gpu_limits)
-        self._room_left = Counter(self._room)
+        self._room_left = defaultdict(int, self._room or {})
         self._picks: list[list[_Pick]] = [[] for _ in self._specs]
         try:
             if self.steps < 0:
                 raise OutOfSteps
-            return max(sizes.values(), default=0) <= MAX_DEVICES_PER_CLAIM and self._satisfy_from(0)
+            return max(sizes, default=0) <= MAX_DEVICES_PER_CLAIM and self._satisfy_from(0)
         except OutOfSteps:
             self._gave_up = True
             return False

@@ -82,6 +82,7 @@ class ClaimTracker:
         self.devices = DeviceIndex()
         self.actual = Counters()
         self.soon = Counters()
+        self.in_one_view = 0  # the number of allocated devices that only one of the two has
         self.by_key: dict[str, ClaimInfo] = {}
         self.attached: dict[str, ClaimInfo] = {}  # those with a device that is attached over the network
         self.attached_version = 0
@@ -218,6 +219,7 @@ class ClaimTracker:
             for counters, counts in ((self.actual, claim.actual), (self.soon, claim.soon)):
                 if counts:
                     counters.add(use, times)
+            self.in_one_view += times * (claim.actual != claim.soon)
             pool_id = use.id[:2]
             keys = self._by_pool.setdefault(pool_id, Counter())
             keys[claim.key] += times

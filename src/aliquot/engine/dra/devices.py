@@ -179,11 +179,15 @@ class DeviceIndex:
     def _match(self, wanted: DeviceFilter, devices: Iterable[Device]) -> Matches:
         usable, tainted, withheld = [], [], []
         selectors = wanted.class_selectors + wanted.selectors
+        verdicts: dict[Hashable, bool] = {}  # by all that a selector can read
         for device in devices:
             if (wanted.server is None) != (device.server is None):
                 continue
             try:
-                if not self._passes(selectors, device):
+                alike = id(device.attributes), id(device.capacity), device.shareable, device.id.driver
+                if (passes := verdicts.get(alike)) is None:
+                    passes = verdicts[alike] = self._passes(selectors, device)
+                if not passes:
                     continue
                 if (use := _use_for(wanted, self._with_derived(wanted, device))) is None:
                     continue

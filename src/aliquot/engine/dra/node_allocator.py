@@ -102,4 +102,5 @@ class NodeAllocator:
     def _preference(self, use: DeviceUse) -> tuple[bool, bool, int]:
         """Sort devices: no attaching first, then no eviction, then the fullest card, which leaves others whole."""
         attaches = bool(use.device and use.device.ready_conditions)
-        return attaches, not self._claims.soon.has_room(use), -self._views[0].drawn(use.card)
+        needs_eviction = self._views[0] is not self._claims.soon and not self._claims.soon.has_room(use)
+        return attaches, needs_eviction, -self._views[0].drawn(use.card)

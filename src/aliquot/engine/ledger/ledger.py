@@ -32,7 +32,7 @@ _CLAIM_KEY, _MODE = attrgetter("claim_key"), attrgetter("mode")
 def claimed_load(card: Card, millionths: int) -> Load:
     """Return the load of claims on a card. Any claim takes all its slots, which keeps slices off it."""
     if not millionths:
-        return Load()
+        return _NO_LOAD
     share = min(millionths, MILLION)
     slots = 1 if card.mode is CardMode.CLAIMED else card.slots
     return Load(card.memory_mib * share // MILLION, card.cores * share // MILLION, slots)
@@ -110,7 +110,9 @@ class NodeInfo:
 
     def claimed(self, *views: Counters) -> list[Load]:
         """Return each card's load from claims: the largest in any of the views."""
-        return [claimed_load(card, max(counters.drawn(card.claim_key) for counters in views)) for card in self.cards]
+        keys = [card.claim_key for card in self.cards]
+        drawn = zip(*[map(counters.drawn, keys) for counters in views], strict=True)
+        return list(map(claimed_load, self.cards, map(max, drawn)))
 
     def claim_loads(self, pod: Pod) -> Iterator[tuple[str, int, Load]]:
         """Yield the claim, the card's position and the load, for each card that the pod's claims use."""

@@ -75,6 +75,10 @@ class FragmentationScore:
         faster for a few assignments. For many it is faster to keep each node's totals, and measure only the changed
         cards.
         """
+        if not len(self._cpu):  # no typical pods, as where all cards are given by claims
+            free = self._arrays.cards(found.rows).free_share()
+            on_cards = _on_cards(free[np.arange(len(free))[:, None], found.cards], found)
+            return Effect(np.zeros(len(free), np.int64), on_cards, free.sum(axis=1))
         return (self._by_nodes if len(found.rows) <= _FEW_CANDIDATES else self._by_cards)(found, cpu_milli)
 
     def of_lone_cards(self) -> Ints:

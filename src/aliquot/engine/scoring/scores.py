@@ -170,14 +170,14 @@ class Scorer:
 
     def _state(self, shape: Shape, scores: Scores, row: int, node: Node) -> Hashable | None:
         """Return all that the node's score depends on, or None if the node fails a filter other than on cards."""
-        allocatable, (requested, loads) = node.allocatable, self._arrays.usage_of(node.name)
+        allocatable, (requested, loads) = node.allocatable, self._arrays.usage(row)
         if node.capability < scores.capability or self._filters.node_failures(shape.nodes)[row]:
             return None
         for resource, amount in shape.resources:
             if (allocatable[resource] - requested.get(resource, 0) if resource in allocatable else 0) < amount:
                 return None
         eligible = self._filters.card_failures(shape.cards)[row].tobytes()
-        free: object = allocatable.get(CPU, 0) - requested.get(CPU, 0)
+        free: object = allocatable.get(CPU, 0) - requested.get(CPU, 0) if self._mix.weights else None
         if not shape.gpu_requests and (shape.preference.node or self._policy) is not Policy.DEFAULT:
             free = *allocatable.items(), *requested.items()
         return scores.key, self._arrays.card_layouts[row], eligible, free, *loads

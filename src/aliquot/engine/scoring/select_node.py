@@ -25,6 +25,7 @@ from aliquot.model.pods import Grants, Pod, Shape
 from aliquot.model.policy import CardKey, Policy
 
 _MAX_ROWS = 1 << 23
+_FEW_TRIES = 8
 
 
 class NodeChoice(Struct, frozen=True, gc=False):
@@ -101,7 +102,8 @@ class NodeSelection:
             self._arrays.usage_of(node.name)[0] if counts_resources and self.claims.devices.take_resources else None
         )
         slices = self._ledger.node_info(node.name).slices(now=self._is_now)
-        return NodeAllocator(self.claims, node, self._views, closed_cards(node, slices), requested)
+        views = self._views if self.claims.in_one_view else self._views[:1]
+        return NodeAllocator(self.claims, node, views, closed_cards(node, slices), requested)
 
     def feasible_when_idle(self, shape: Shape, allowed: Mask | None) -> Mask:
         """Return the nodes that might take the shape if they were idle."""
@@ -190,12 +192,15 @@ class NodeSelection:
         return int(rows.item(ties.argmin()))
 
     def _best_first(self, scores: Scores, cost: Ints) -> Iterator[int]:
-        """Yield the rows that fit, best first. The first is mostly enough, so the rest are sorted only on demand."""
-        if (first := self._cheapest(scores, np.where(scores.rank == 0, cost, NO_FIT))) is not None:
-            yield first
+        """Yield the rows that fit, best first. A few are mostly enough, so the rest are sorted only on demand."""
+        left, first = np.where(scores.rank == 0, cost, NO_FIT), list[int]()
+        while len(first) < _FEW_TRIES and (row := self._cheapest(scores, left)) is not None:
+            yield row
+            first.append(row)
+            left[row] = NO_FIT
         rows = (cost != NO_FIT).nonzero()[0]
         keys = (self._arrays.name_rank()[rows], scores.free_gpu[rows], cost[rows], scores.rank[rows])
-        yield from (row for row in rows[np.lexsort(keys)].tolist() if row != first)
+        yield from (row for row in rows[np.lexsort(keys)].tolist() if row not in first)
 
     def _best_with_claims(self, shape: Shape, scores: Scores, cost: Ints) -> NodeChoice | None:
         """Allocate the claims on node after node, best first. An earlier alternative outranks a better score."""

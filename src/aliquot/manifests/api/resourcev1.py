@@ -1,5 +1,6 @@
 """The fields of `resource.k8s.io` objects that Aliquot uses."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, ClassVar
@@ -42,7 +43,7 @@ class DeviceClass(Object):
     spec: DeviceClassSpec = field(default_factory=DeviceClassSpec)
 
 
-class Attribute(ApiStruct):
+class Attribute(ApiStruct, omit_defaults=True):
     string: str | None = None
     whole: int | None = field(default=None, name="int")
     truth: bool | None = field(default=None, name="bool")
@@ -86,7 +87,7 @@ class ValueFrom(ApiStruct):
     capacity_name: str = ""
 
 
-class CounterRequirement(ApiStruct):
+class CounterRequirement(ApiStruct, omit_defaults=True):
     value: Quantity | None = None
     value_from: ValueFrom | None = None
 
@@ -125,31 +126,33 @@ class NodeSelection(Checked):
 
 
 class Device(NodeSelection):
+    """A cluster may have half a million, so the rare fields have defaults that take no memory."""
+
     name: str = ""
     attributes: dict[str, Attribute] = {}
     capacity: dict[str, Capacity] = {}
     consumes_counters: list[Consumption] = []
-    taints: list[DeviceTaint] = []
+    taints: Sequence[DeviceTaint] = ()
     allow_multiple_allocations: bool = False
     binds_to_node: bool = False
-    binding_conditions: list[str] = []
-    binding_failure_conditions: list[str] = []
-    node_allocatable_resources: dict[str, NodeAllocatableResource] = {}
-    node_allocatable_resource_mappings: dict[str, ResourceMapping] = {}  # Kubernetes 1.36
+    binding_conditions: Sequence[str] = ()
+    binding_failure_conditions: Sequence[str] = ()
+    node_allocatable_resources: dict[str, NodeAllocatableResource] | None = None
+    node_allocatable_resource_mappings: dict[str, ResourceMapping] | None = None  # Kubernetes 1.36
 
     def __post_init__(self) -> None:
         """Share its largest parts with the devices that have the same. A node may list a hundred partitions."""
         try:
             self.attributes = _shared_attributes(msgpack.encode(self.attributes))
-            self.capacity, self.consumes_counters = _shared_sizes(
-                msgpack.encode((self.capacity, self.consumes_counters))
-            )
+            self.capacity = _shared_capacity(msgpack.encode(self.capacity))
+            self.consumes_counters = _shared_counters(msgpack.encode(self.consumes_counters))
         except (OverflowError, UnicodeError):  # a number or text that cannot be encoded
             pass
 
 
 _shared_attributes = lru_cache(maxsize=256)(msgpack.Decoder(dict[str, Attribute]).decode)
-_shared_sizes = lru_cache(maxsize=1024)(msgpack.Decoder(tuple[dict[str, Capacity], list[Consumption]]).decode)
+_shared_capacity = lru_cache(maxsize=256)(msgpack.Decoder(dict[str, Capacity]).decode)
+_shared_counters = lru_cache(maxsize=1024)(msgpack.Decoder(list[Consumption]).decode)
 
 
 class PoolRef(ApiStruct):

@@ -21,7 +21,7 @@ _LONGEST_NAME = 100
 
 
 class Checked(ApiStruct):
-    unknown_fields: list[str] = []  # a snapshot keeps these names in place of the fields
+    unknown_fields: Sequence[str] = ()  # a snapshot keeps these names in place of the fields
 
 
 def describe_unknown(fields: Sequence[str]) -> str:

@@ -31,8 +31,10 @@ def with_cards(devices: Sequence[Device]) -> tuple[Device, ...]:
         model = next(filter(None, (_text(device, *_MODELS) for device in siblings)), "")
         size = _card_size(siblings, model)
         card = key, key if key in known else None, model, min(size // _MIB, MAX_CARD_MIB)
-        for at in positions:
-            result[at] = structs.replace(devices[at], gpu=GpuPart(*card, _share(devices[at], size, len(siblings))))
+        shares = [_share(device, size, len(siblings)) for device in siblings]
+        parts = {share: GpuPart(*card, share) for share in set(shares)}
+        for at, share in zip(positions, shares, strict=True):
+            result[at] = structs.replace(devices[at], gpu=parts[share])
     return tuple(result)
 
 

@@ -218,9 +218,9 @@ def _attribute(source: resourcev1.Attribute) -> Attribute | None:
 def _node_resources(driver: str, source: resourcev1.Device) -> Iterator[NodeResource]:
     mapped = {
         name: resourcev1.NodeAllocatableResource(each)
-        for name, each in source.node_allocatable_resource_mappings.items()
+        for name, each in (source.node_allocatable_resource_mappings or {}).items()
     }
-    for name, each in sorted((mapped | source.node_allocatable_resources).items()):
+    for name, each in sorted((mapped | (source.node_allocatable_resources or {})).items()):
         multiplier, capacity = 0, ""
         if mapping := each.mapping:
             key = mapping.capacity_key and qualified(driver, mapping.capacity_key)
