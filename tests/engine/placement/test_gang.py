@@ -5,6 +5,7 @@ from tests.support.builders.objects import node
 from tests.support.builders.teams import (
     TOPOLOGY,
     asking,
+    filling,
     in_sub_groups,
     many,
     node_with,
@@ -117,3 +118,11 @@ def test_with_no_topology_object_a_level_is_a_node_label(size, levels, nodes):
     cluster = [node(name, 16000, labels={"hall": "x"} | labels) for name, labels in rows.items()]
     result = plan(*cluster, pod_group("g", size, topologyConstraint=levels), *many(size, "p", group="g"))
     assert "".join(sorted(each["node"] for each in result.placed.values())) == nodes
+
+
+def test_a_gang_that_is_tried_in_another_order_finds_its_victims_again():
+    cluster = [node_with(4), node("m", 16000, 16000, 16000), pod_group("g", 3)]
+    cluster += [*filling("n", range(4), "low"), *filling("m", range(3), "mid", priority=1)]
+    gang = [asking(f"p-{at}", group="g", priority=5, gpu=cards) for at, cards in enumerate([3, 2, 2])]
+    result = plan(*cluster, *gang)
+    assert ([result.node(f"p-{at}") for at in range(3)], len(result.evicted)) == (["m", "n", "n"], 7)

@@ -55,6 +55,7 @@ class Scenario:
         self._is_taken_back = is_taken_back
         self._is_one_pod = len(action.job.next_pods()) == 1
         self._is_accepted = False
+        self._last_placed = ""
         self._chosen: dict[str, Pod] = {}  # as they were; some may have been undone since
 
     @property
@@ -123,6 +124,14 @@ class Scenario:
         return self._is_accepted
 
     def _place(self, pod: Pod, allowed: Mask | None) -> bool:
+        if self._last_placed and self._session.pods[self._last_placed].node is None:
+            self._search.clear_cache()  # the gang is being tried another way, so earlier victims run again
+            self._last_placed = ""
+        if placed := self._place_or_evict(pod, allowed):
+            self._last_placed = pod.uid
+        return placed
+
+    def _place_or_evict(self, pod: Pod, allowed: Mask | None) -> bool:
         session = self._session
         if place_pod(session, pod, allowed, PodState.NOMINATED):
             return True
