@@ -3,7 +3,7 @@
 Usage: python -m bench.faults [MINUTES [SEED]]
 
 A new leader starts with no state, which would hide a leak. So for the last third, leaders are left alone and only
-requests and watches fail.
+requests, watches and agents fail.
 """
 
 import itertools
@@ -17,13 +17,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from aliquot.sandbox.programs import install_programs
-from tests.support.churn import GRACE_SECONDS
-from tests.support.storm import CARDS_PER_NODE, Storm
+from tests.support.fault_run.churn import GRACE_SECONDS
+from tests.support.fault_run.storm import Storm
 
-NODES = 12
-JOBS_PER_SECOND = 2
+NODES, AGENTS = 8, 2
+JOBS_PER_SECOND = 1.2
 LEASE_SECONDS = 10
-PAUSE_SECONDS = 15
+PAUSE_SECONDS = 8
 # A gang can be caught by a change of leader, whose successor then waits out its grace, and by the next fault too.
 MAX_PARTLY_BOUND_SECONDS = 3 * (LEASE_SECONDS + 5 + GRACE_SECONDS)
 
@@ -43,7 +43,7 @@ def sample(storm: Storm, seconds: float) -> None:
     ]
     mib = [f"{size / 2**20:.1f}" if size else "-" for size in sizes]
     terms = sum(entry["message"] == "scheduling" for entry in storm.logs())
-    row = [f"{seconds / 60:.1f}", terms, *mib, report.get("bound", 0), report["holding"], report["waiting"]]
+    row = [f"{seconds / 60:.1f}", terms, *mib, report["counts"].get("bound", 0), report["holding"], report["waiting"]]
     print(*(f"{cell:>11}" for cell in row), flush=True)
 
 
@@ -54,6 +54,7 @@ def main(minutes: float = 20, seed: float = 1) -> None:
             install_programs(),
             folder,
             nodes=NODES,
+            agents=AGENTS,
             jobs_per_second=JOBS_PER_SECOND,
             lease_seconds=LEASE_SECONDS,
             seed=seed,
@@ -73,19 +74,21 @@ def main(minutes: float = 20, seed: float = 1) -> None:
             (next(faults) if seconds < 40 * minutes else storm.expire_watches)()
             storm.leader()
             storm.wait(PAUSE_SECONDS)
+            storm.kill_agent()
+            storm.wait(PAUSE_SECONDS)
             sample(storm, time.monotonic() - began)
         calm = time.monotonic()
         settled = storm.settle()
         print(f"\nSettled in {time.monotonic() - calm:.1f} s: {settled}")
-        filled = storm.fill_every_card()
-        print(f"Whole cards that could then be filled: {filled['running']} of {NODES * CARDS_PER_NODE}")
+        filled = storm.fill_every_place()
+        print(f"Cards, devices and servers that could then be filled: {filled['holding']} of {storm.places}")
         print(f"Faults: {dict(storm.faults)}")
         logged = (entry for entry in storm.logs() if entry["message"] in ("bind failed", "evicted", "eviction stopped"))
         print(
             "Logged:",
             dict(Counter(" ".join(filter(None, map(e.get, ("message", "outcome", "action")))) for e in logged)),
         )
-        failures = [*filled["violations"], *storm.crashes()]
+        failures = storm.failures()
         if settled["longest_partly_bound_seconds"] > MAX_PARTLY_BOUND_SECONDS:
             failures.append(f"a gang was partly bound for more than {MAX_PARTLY_BOUND_SECONDS} s")
         if failures:
