@@ -3,7 +3,7 @@ from aliquot.engine.engine import Engine
 from aliquot.engine.eviction import victims
 from aliquot.model.policy import EngineOptions
 from tests.support.builders.objects import node
-from tests.support.builders.teams import filling, many, node_with, pod_group, queue, running
+from tests.support.builders.teams import asking, filling, kai_queue, many, node_with, pod_group, queue, running
 from tests.support.planning import NOW, inputs_of, plan
 
 
@@ -34,3 +34,11 @@ def test_queues_that_reclaim_in_turn_search_about_one_node_for_each_victim(monke
     result = plan(items, *(many(4, f"w{at}", f"owed{at}") for at in range(8)))
     assert len(result.evicted) == 32
     assert len(searched) <= 40
+
+
+def test_victims_that_one_queue_may_not_take_are_still_there_for_the_next():
+    department = kai_queue("d", 1, reclaimMinRuntime="1000h"), kai_queue("sibling", 1, parentQueue="d")
+    holder = kai_queue("holder", 0, parentQueue="d", reclaimMinRuntime="0s"), filling("n", range(2), "r", "holder")
+    waiting = asking("first", "outsider"), asking("second", "sibling")
+    result = plan(node_with(2), *department, *holder, kai_queue("outsider", 1), *waiting)
+    assert (list(result.placed), len(result.evicted)) == (["second"], 1)

@@ -120,6 +120,11 @@ class EvictionAction(EvictionRules, ABC):
     def key(self) -> Hashable:
         """A value that is equal for attempts that have the same candidates."""
 
+    @property
+    def sources(self) -> tuple[Hashable, frozenset[str]] | None:
+        """A kind of candidate and some queues, if the candidates are just the pods of that kind in those queues."""
+        return None
+
     @abstractmethod
     def candidates(self) -> Iterator[dict[str, Pod]]:
         """The pods that might be evicted, in batches by UID. There are none if the action is not open to the job."""

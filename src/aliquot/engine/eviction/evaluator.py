@@ -1,6 +1,7 @@
 """Tries each eviction action in turn for a job that does not fit, and describes the evictions that come of it."""
 
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -37,12 +38,14 @@ class EvictionEvaluator:
         self._disruption = disruption
         self._wake_at = wake_at
         self._searches: dict[Hashable, VictimSearch] = {}  # by `EvictionAction.key`
+        self._shared: dict[Hashable, tuple[VictimSearch, frozenset[str]]] = {}  # by `EvictionAction.sources`
         self._due: dict[str, Pod] | None = None  # the idle pods that may be evicted; kept as long as the searches
         self._idle_fit = idle_fit
 
     def clear_searches(self) -> None:
         """Drop the victim searches, since pods have changed other than by their evictions."""
         self._searches.clear()
+        self._shared.clear()
         self._due = None
 
     def find_victims(self, job: JobInfo, demand: Amounts) -> list[Eviction] | None:
@@ -52,15 +55,37 @@ class EvictionEvaluator:
                 continue
             if not self._idle_fit.fits(job):
                 return None
-            if (search := self._searches.get(action.key)) is None:
-                search = self._searches[action.key] = VictimSearch(self._session, self._disruption, action)
             self.search_count += 1
             scenario = self._scenario(action)
-            if scenario.run(search):
-                return self._evictions(action, scenario)
-            if scenario.preemptors:
-                search.clear_cache()
+            with self._search_for(action) as search:
+                if scenario.run(search):
+                    return self._evictions(action, scenario)
+                if scenario.preemptors:
+                    search.clear_cache()
         return None
+
+    @contextmanager
+    def _search_for(self, action: EvictionAction) -> Iterator[VictimSearch]:
+        """Lend the search of the action's key.
+
+        Each eviction outdates a node in every search, so queues that reclaim from the same others share one. It is
+        shared only while it has passed over no victims, which another queue might be allowed to take.
+        """
+        if action.key not in self._searches and (sources := action.sources):
+            kind, queues = sources
+            search, known = self._shared.get(kind) or (VictimSearch(self._session, self._disruption, action), queues)
+            if queues <= known:
+                self._searches[action.key] = search
+                self._shared[kind] = search, queues
+                yield search
+                if search.has_passed_over:
+                    self._shared.pop(kind, None)
+                else:
+                    self._searches.pop(action.key, None)
+                return
+        if action.key not in self._searches:
+            self._searches[action.key] = VictimSearch(self._session, self._disruption, action)
+        yield self._searches[action.key]
 
     def has_candidates(self, job: JobInfo, demand: Amounts) -> bool:
         """Whether there is any pod that the job might evict."""

@@ -61,6 +61,12 @@ class Reclaim(EvictionAction):
     def key(self) -> Hashable:
         return self.reason, self._quotas.model, self._queue, self._within_quota, self._above_share_only
 
+    @property
+    def sources(self) -> tuple[Hashable, frozenset[str]] | None:
+        if self._session.claims.shared or self.job.spec.root.is_gang:  # a gang's queues change from pod to pod
+            return None
+        return (self.reason, self._quotas.model), frozenset(self.victim_queues())
+
     def candidates(self) -> Iterator[dict[str, Pod]]:
         queues = set[str]()
         for queue in self.victim_queues():
@@ -285,6 +291,10 @@ class ReclaimWithPlaceholders(Reclaim):
     @property
     def key(self) -> Hashable:
         return super().key, self._preemption.key
+
+    @property
+    def sources(self) -> None:
+        return None
 
     def candidates(self) -> Iterator[dict[str, Pod]]:
         if any(self._preemption.candidates()) and any(super().candidates()):

@@ -38,6 +38,7 @@ class VictimSearch:
     """
 
     def __init__(self, session: Session, disruption: DisruptionGuard, action: EvictionAction) -> None:
+        self.has_passed_over = False  # victims that were enough, since the action or its job refused them
         self._session = session
         self._disruption = disruption
         self._costs: dict[str, EvictionCost] = {}  # of each candidate, with the pods that it would take along
@@ -74,8 +75,14 @@ class VictimSearch:
     ) -> Generator[VictimSet, None, None]:
         """Yield the sets that would let the pod fit, cheapest first. Closing the generator accepts the last one."""
         action.clear_cache()
+
+        def is_approved(groups: VictimGroups) -> bool:
+            self.has_passed_over |= not (approved := approve(groups))
+            return approved
+
+        self.has_passed_over |= self._session.inter_pod.applies_to(pod)  # what is enough then depends on the pod
         for nodes in nodes_for_victims(self._session, allowed, preempts=action.reason is EvictionReason.PREEMPT):
-            yield from self._pop_sets(self._heap(shape, nodes), action, approve, pod, shape)
+            yield from self._pop_sets(self._heap(shape, nodes), action, is_approved, pod, shape)
 
     def _pop_sets(
         self, heap: _Heap, action: EvictionAction, approve: _Approve, pod: Pod, shape: Shape
@@ -99,6 +106,7 @@ class VictimSearch:
                     if uids := [each.uid for each in self._running(node, shape)]:
                         heapq.heappush(heap, (self._least_cost(node, uids), name_rank, node, 0))
                     raise
+                self.has_passed_over = True
 
     def _by_cost(self, pods: list[Pod]) -> list[Pod]:
         costs, last_first = self._costs, sorted(pods, key=rank, reverse=True)
