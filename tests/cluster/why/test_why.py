@@ -234,6 +234,14 @@ def test_capacity_that_another_pod_would_take_first_is_not_suggested():
     assert [step["action"] for step in answer["changes"][1]["steps"]] == ["end", "wait"]
 
 
+@pytest.mark.parametrize("others", [2, 300])
+@pytest.mark.parametrize(("mib", "steps"), [(16000, ["end", "wait"]), (16001, ["end"])])
+def test_a_long_line_of_other_pods_changes_no_suggestion(others, mib, steps):
+    ahead = many(others, "w", mem=mib, priority=5, spec={"preemptionPolicy": "Never"})
+    answer = why(node("a", 16000), running("x", "a-0", priority=9), ahead, asking("p"))
+    assert steps in [[step["action"] for step in change["steps"]] for change in answer["changes"]]
+
+
 def test_a_gang_waits_for_pods_on_several_nodes():
     held = [running(f"x{name}", f"{name}-0", priority=9) for name in "abc"]
     answer = why([node(name, 16000) for name in "abc"], held, pod_group("g", 2), many(2, "w", group="g"), name="w-1")

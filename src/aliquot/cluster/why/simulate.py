@@ -11,6 +11,7 @@ from msgspec import structs
 
 from aliquot.cluster.plan.load import ref_of
 from aliquot.cluster.sync.state import ClusterState
+from aliquot.engine.engine import Engine
 from aliquot.manifests.api import corev1, kinds
 from aliquot.manifests.api.kinds import Ref
 from aliquot.manifests.api.values import Malformed
@@ -25,6 +26,7 @@ from aliquot.model.times import seconds
 _STEPS = 400_000  # for all the quick tries together
 _STEPS_PER_TRY = 100
 _STEPS_PER_EDITED_OBJECT = 10
+_LONG_LINE, _FIRST_JOBS = 256, 16
 _GRACE = timedelta(seconds=30)
 
 
@@ -58,6 +60,20 @@ class Simulator:
 
     def plan(self, edits: Sequence[Edit], ended: Sequence[Pod]) -> Outcome:
         """Plan the changed objects in a new engine, where every other pending pod competes with this one."""
+        engine = self._loaded(edits, ended)
+        if len(engine.view.waiting) > _LONG_LINE and engine.view.would_fit(self.uid, []):
+            # A long line is slow to plan, and the first jobs in it mostly take what the change frees.
+            for _ in range(_FIRST_JOBS):
+                engine.decide(seconds(self.now), max_jobs=1)
+                if not (engine.view.pods[self.uid].node or engine.view.would_fit(self.uid, [])):
+                    return Outcome(None, [])
+            engine = self._loaded(edits, ended)  # a plan in parts may differ from a plan in one
+        eviction_plans = engine.decide(seconds(self.now)).eviction_plans
+        pod = engine.view.pods[self.uid]
+        evicted = (each.pod.key for plan in eviction_plans if plan.job == pod.job_key for each in plan.evictions)
+        return Outcome(pod.node, sorted(evicted, key=natural_sort_key))
+
+    def _loaded(self, edits: Sequence[Edit], ended: Sequence[Pod]) -> Engine:
         inputs, edited = self.inputs.copy(), self._edited(edits)
         for ref, found in edited.items():
             inputs.found[ref.kind][ref] = found
@@ -67,11 +83,7 @@ class Simulator:
             pods[ref] = pods[ref]._replace(object=structs.replace(pods[ref].object, metadata=meta))
         with self._applied(edited) as changed:
             stale = {pod.key for pod in (*changed, *ended)}
-        engine = self.load(inputs, {key: pod for key, pod in self.known.items() if key not in stale}).engine
-        eviction_plans = engine.decide(seconds(self.now)).eviction_plans
-        pod = engine.view.pods[self.uid]
-        evicted = (each.pod.key for plan in eviction_plans if plan.job == pod.job_key for each in plan.evictions)
-        return Outcome(pod.node, sorted(evicted, key=natural_sort_key))
+        return self.load(inputs, {key: pod for key, pod in self.known.items() if key not in stale}).engine
 
     def _edited(self, edits: Sequence[Edit]) -> dict[Ref, SourcedObject]:
         edited: dict[Ref, SourcedObject] = {}
