@@ -105,7 +105,7 @@ async def _first_pair(source: KeyPairSource) -> KeyPair:
         try:
             return await source()
         except ApiError as error:
-            if error.status not in (404, 409) and not error.is_passing:
+            if not error.is_outdated and not error.is_passing:
                 raise
             if last_error != (last_error := str(error)):
                 log.warning("waiting for a certificate", extra={"error": last_error})

@@ -45,6 +45,11 @@ class ApiError(AliquotError):
         return self.is_definite and not isinstance(self, Throttled)
 
     @property
+    def is_outdated(self) -> bool:
+        """Whether the object is gone, or is no longer as the request supposed."""
+        return self.status in (404, 409)
+
+    @property
     def is_passing(self) -> bool:
         """Whether the server answered, but is overloaded or failing, so that a retry may succeed."""
         return self.status == _TOO_MANY_REQUESTS or self.status >= 500

@@ -187,7 +187,7 @@ async def retried(write: Callable[[], Awaitable[object]], writer: str) -> None:
             await write()
             return
         except ApiError as error:
-            if error.status not in (404, 409):  # else the object has gone, or has been replaced
+            if not error.is_outdated:  # else the object has gone, or has been replaced
                 log.warning("%s: %s", writer, error)
             if error.is_definite and error.status != 429:
                 return

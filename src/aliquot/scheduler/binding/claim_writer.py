@@ -21,7 +21,6 @@ from aliquot.scheduler.context import Context
 _MOST_WRITES = 12  # for one change
 _CONCURRENT_WRITES = 32
 _INVALID = 422
-_OUTDATED = (404, 409)
 
 
 class Write(NamedTuple):
@@ -99,7 +98,7 @@ class ClaimWriter:
             with self._context.in_doubt.sending(key):
                 await self._request(write.method, path, body)
         except ApiError as error:
-            if error.is_definite and error.status not in _OUTDATED:
+            if error.is_definite and not error.is_outdated:
                 if not was_unsettled:
                     del self._written_over[key]
                 raise

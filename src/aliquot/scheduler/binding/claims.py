@@ -197,7 +197,7 @@ class ClaimPreBinder:
         try:
             return decode(await writes.record_claims(self._context.api, pending.ref, status, fence=fence), corev1.Pod)
         except ApiError as error:
-            if error.status not in (404, 409):  # or else another version of the pod is on its way
+            if not error.is_outdated:  # or else another version of the pod is on its way
                 raise
             return None
 

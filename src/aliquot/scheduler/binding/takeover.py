@@ -25,7 +25,6 @@ _MOST_WAITING_PODS = 2000  # a fence costs about as much as a Binding, and nothi
 _LONGEST_SECONDS = 30.0  # so that one object that cannot be written does not stop the rest
 _RETRY_SECONDS = 0.25
 _WATCH_CHECK_SECONDS = 0.05
-_OUTDATED = (404, 409)
 
 
 def next_in_line(pods: Iterable[Pod], most: int) -> list[Pod]:
@@ -83,7 +82,7 @@ class Takeover:
             try:
                 await writes.fence(self._context.api, ref)
             except ApiError as error:
-                if error.status not in _OUTDATED:
+                if not error.is_outdated:
                     raise
         while self._is_current(ref):  # noqa: ASYNC110 - an event would wake every pod's task at each change
             await asyncio.sleep(_WATCH_CHECK_SECONDS)

@@ -125,7 +125,7 @@ class VolumeBinder:
             try:
                 await self._context.api.request("PATCH", path, patch)
             except ApiError as error:
-                if error.status not in (404, 409):
+                if not error.is_outdated:
                     raise
                 return False
         return True

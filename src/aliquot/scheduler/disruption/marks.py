@@ -23,7 +23,6 @@ log = logging.getLogger(__name__)
 # taint then calls the deletion off, which is better than losing the pod.
 _SECOND_LOOK_SECONDS = 15
 _WRITES_PER_SECOND = 50
-_GONE_OR_CHANGED = (404, 409)
 
 
 def is_drained_by_karpenter(node: Node) -> bool:
@@ -91,7 +90,7 @@ class PodMarker:
             try:
                 await writes.annotate(self._context.api, pod, changes)
             except ApiError as error:
-                if error.status not in _GONE_OR_CHANGED:  # else the watch brings the pod back here
+                if not error.is_outdated:  # else the watch brings the pod back here
                     log.warning("marks not written", extra={"pod": pod.key, "error": str(error)})
                     raise
             finally:

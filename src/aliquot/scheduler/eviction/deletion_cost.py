@@ -16,7 +16,6 @@ log = logging.getLogger(__name__)
 _MAX_WRITES = 50  # in one sync
 _GAP = 64  # between neighbours, so that another pod can be put between them with one write
 _LOWEST = -1_000_000  # Karpenter adds the cost, over 2**27, to a pod's weight of 1
-_CHANGED = (404, 409)  # the pod is gone, or has a newer version, which the next sync sees
 
 
 class DeletionCostWriter:
@@ -30,7 +29,7 @@ class DeletionCostWriter:
             try:
                 await writes.annotate(context.api, pod, write_deletion_cost(cost))
             except ApiError as error:
-                if error.status not in _CHANGED:
+                if not error.is_outdated:  # else the next sync sees the change
                     log.warning("deletion cost not written", extra={"pod": pod.key, "error": str(error)})
                     if not error.is_definite:
                         raise

@@ -45,7 +45,7 @@ class JobTracking:
             try:
                 return ref._replace(version=await self._write(ref, is_tracked=False))
             except ApiError as error:
-                if error.status not in (404, 409) or not tries_left:
+                if not error.is_outdated or not tries_left:
                     raise
             await asyncio.sleep(_WATCH_SECONDS)
         return None

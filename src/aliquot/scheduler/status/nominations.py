@@ -58,7 +58,7 @@ async def _write(context: Context, pending: PendingPod, node: str | None) -> boo
     try:
         await pending.write(writes.nominate(context.api, pending.ref, node, {native.NOMINATION: None}))
     except ApiError as error:
-        if error.status in (404, 409):
+        if error.is_outdated:
             return True
         log.warning("nomination not written", extra={"pod": pending.pod.key, "error": str(error)})
         raise

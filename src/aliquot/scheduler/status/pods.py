@@ -194,7 +194,7 @@ class PodStatusWriter:
                 wrote = await self._write_one()
             except ApiError as error:
                 wrote = True
-                if error.status not in (404, 409):  # the pod changed, and will be looked at again
+                if not error.is_outdated:  # the pod changed, and will be looked at again
                     log.warning("status write failed", extra={"error": str(error)})
                 if not error.is_definite or error.status == 429:
                     await asyncio.sleep(_LONGEST_GIVE_WAY)
