@@ -7,9 +7,7 @@ from msgspec import structs
 
 from aliquot.manifests.api import corev1
 from aliquot.manifests.api.values import Malformed
-from aliquot.manifests.core.containers import (
-    Container,
-)
+from aliquot.manifests.core.containers import Container
 from aliquot.manifests.core.pod_affinity import read_pod_constraints
 from aliquot.manifests.dialects import native
 from aliquot.manifests.dialects.dialect import Requests
