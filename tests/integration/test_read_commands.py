@@ -6,12 +6,12 @@ import random
 
 import pytest
 import ryaml
-from aiohttp import web
+from prometheus_client import CollectorRegistry
 
 from aliquot.cluster.usage.scrape import read_agents
 from aliquot.kube.api import connect
 from aliquot.kube.credentials import Target
-from aliquot.kube.serving import serving
+from aliquot.kube.serving import metrics_page, serving
 from aliquot.manifests.jobs.queues import queue_definition
 from tests.support.builders.claims import claim, claiming, dra_node, gpu_class
 from tests.support.builders.objects import container, granted, labelled_node, node, pod
@@ -129,8 +129,10 @@ def test_agents_are_found_by_their_pods(cluster):
     cluster.start_agent_pod("agent", on="a", address=address)
     cluster.start_agent_pod("copy", on="b", address=address, privileged=False)
 
-    async def page(_):
-        return web.Response(text='aliquot_gpu_memory_used_bytes{model="a \\"b\\"",uuid="GPU-1"} 1.048576e+09\n')
+    parts = [b'aliquot_gpu_memory_used_bytes{model="a \\"b\\"",uuid="GPU-1"} 1.048576e+09\n']
+
+    async def page(request):
+        return await metrics_page(request, parts, CollectorRegistry())
 
     async def read():
         async with serving({"/metrics": page}, (address, 9394), 0), connect(Target(str(cluster.kubeconfig))) as api:
@@ -142,3 +144,5 @@ def test_agents_are_found_by_their_pods(cluster):
     assert (list(direct.by_node), direct.by_node["a"]["GPU-1"]["", ""].bytes) == (["a"], 1000 << 20)
     # The request reaches the pod's proxy, which will not dial loopback.
     assert "address not allowed" in proxied.problem
+    parts += [b"#" * (1 << 20)] * 16
+    assert call(read())[0].failures == {"a": "its page is larger than 16 MiB"}

@@ -111,9 +111,11 @@ async def read_pages(
     async def direct(address: str) -> bytes:
         async with session.get(f"http://{address}/metrics", allow_redirects=False) as reply:
             reply.raise_for_status()
-            if not 0 < (reply.content_length or 0) <= _MAX_PAGE_BYTES:
-                raise aiohttp.ClientError("its page is of no stated size, or too large")
-            return await reply.read()
+            try:
+                await reply.content.readexactly(_MAX_PAGE_BYTES + 1)
+            except asyncio.IncompleteReadError as whole:
+                return whole.partial
+            raise aiohttp.ClientError(f"its page is larger than {_MAX_PAGE_BYTES >> 20} MiB")
 
     async def read(node: str, fetch: Callable[[str], Awaitable[bytes]], address: str) -> None:
         async with limiter:
