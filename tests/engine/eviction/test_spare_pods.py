@@ -81,3 +81,17 @@ def test_the_spare_pods_of_every_gang_count_before_a_minimum_is_reclaimed():
     nodes = node_with(3), node("m", *[16000] * 3)
     gangs = job("one", range(3), 2), job("two", range(3), 2, on="m")
     assert plan(*nodes, queue("lab", 4), queue("b", 3), *gangs, asking("want", "b", gpu=3)).evicted == {}
+
+
+@pytest.mark.parametrize("rush", [asking("rush", "lab", gpu=2, priority=80), many(2, "rush", "lab", priority=80)])
+def test_two_gangs_each_lose_a_spare_pod_to_bring_a_job_within_a_limit(rush):
+    gangs = job("alpha", range(3), 2), job("beta", range(3, 6), 2, since=EARLIER)
+    assert jobs_of(plan(node_with(8), queue("lab", limit=6), *gangs, rush)) == ["alpha", "beta"]
+
+
+@pytest.mark.parametrize("second_queue", ["x", "y"])
+def test_a_gang_whose_spare_pod_went_for_one_job_is_no_cheap_victim_for_the_next(second_queue):
+    queues = queue("lab", 0), queue("x", 3), queue("y", 2)
+    holders = job("alpha", range(3), 2, since=EARLIER), filling("n", range(3, 6), "single", "lab")
+    waiting = asking("first", "x", priority=5), asking("second", second_queue, gpu=2)
+    assert jobs_of(plan(node_with(6), *queues, *holders, *waiting)) == ["alpha", "single", "single"]

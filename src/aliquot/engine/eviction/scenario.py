@@ -196,11 +196,8 @@ class Scenario:
     def _choose_victims_under(self, limit: QuotaLimit) -> list[Pod]:
         """Choose the cheapest group of victims that takes part of the limit."""
         quotas = self._session.quotas
-        for uid in self._search.cheapest_first:
-            pod = self._session.pods.get(uid)
-            if pod is None or pod.state is not PodState.RUNNING or not limit.of(quotas.charges[uid]):
-                continue
-            if limit in quotas.limits(pod.job.queue, pod.namespace):
+        for pod in self._search.cheapest_first():
+            if limit.of(quotas.charges[pod.uid]) and limit in quotas.limits(pod.job.queue, pod.namespace):
                 groups = self._disruption.with_gang_members([pod])
                 if self._approve(groups, self.victims if self._disruption.has_budgets else []):
                     return groups[0]

@@ -21,6 +21,7 @@ from aliquot.model.pods import RUNNING, Pod, Shape
 _COSTS_PER_STEP = 2
 
 _Approve = Callable[[VictimGroups], bool]
+_Order = tuple[tuple[bool, bool, int], int, EvictionCost]
 _Heap = list[tuple[EvictionCost, int, str, int]]  # the least cost, the rank of the node's name, the node, sets to skip
 
 
@@ -44,27 +45,33 @@ class VictimSearch:
         self._costs: dict[str, EvictionCost] = {}  # of each candidate, with the pods that it would take along
         self._by_node: dict[str, list[str]] = {}
         self._heaps: dict[Shape, tuple[bytes, _Heap]] = {}  # each with the mask of nodes that it is for
-        group_costs: dict[tuple[str, str], EvictionCost] = {}
+        self._group_costs: dict[tuple[str, str, int, int], EvictionCost] = {}  # by job, sub-group and their sizes
         self._pods = candidates = [pod for pods in action.candidates() for pod in pods.values()]
         for at, pod in enumerate(candidates):
             if not at % _COSTS_PER_STEP:
                 session.steps.count(1)
-            if not pod.job.root.is_gang:
-                self._costs[pod.uid] = disruption.eviction_cost([pod])
-                continue
-            if (key := (pod.job_key, pod.sub_group)) not in group_costs:
-                group_costs[key] = disruption.eviction_cost(disruption.with_gang_members([pod])[0])
-            self._costs[pod.uid] = group_costs[key] if group_costs[key][-1] > 1 else disruption.eviction_cost([pod])
+            self._costs[pod.uid] = self._cost(pod)
         attached = {pod.uid for pod in session.claims.attached_pods()}
         self._attached = attached & self._costs.keys()  # they may free a device for any node
         for pod in candidates:
             if pod.node is not None and session.ledger.node(pod.node):
                 self._by_node.setdefault(pod.node, []).append(pod.uid)
 
+    def cheapest_first(self) -> Iterator[Pod]:
+        """Yield the candidates that still run. One that is no longer spare is put back to its present place."""
+        running = self._session.in_state[RUNNING]
+        put_back: list[tuple[_Order, int, Pod]] = []
+        for at, uid in enumerate(self._first_order):
+            if (pod := running.get(uid)) is not None:
+                heapq.heappush(put_back, (_order(pod, self._cost_now(pod)), at, pod))
+                while put_back and put_back[0][0] <= _order(pod, self._costs[uid]):
+                    yield heapq.heappop(put_back)[-1]
+        yield from (pod for *_, pod in sorted(put_back))
+
     @cached_property
-    def cheapest_first(self) -> list[str]:
-        """The UIDs of all the candidates."""
-        return [pod.uid for pod in self._by_cost(self._pods)]
+    def _first_order(self) -> list[str]:
+        """The UIDs of all the candidates, by their costs when the search began."""
+        return [pod.uid for pod in _by_cost(self._pods, self._costs)]
 
     def clear_cache(self) -> None:
         """Forget what was learnt inside a statement that has been undone."""
@@ -96,7 +103,8 @@ class VictimSearch:
                 heapq.heappush(heap, (least, name_rank, node, 0))  # its cheapest pods have gone for other jobs
                 continue
             search = _NodeSearch(self._session, self._disruption, approve, pod, shape, node)
-            for at, victim_set in islice(enumerate(search.victim_sets(self._by_cost(candidates))), skip, None):
+            candidates = _by_cost(candidates, {each.uid: self._cost_now(each) for each in candidates})
+            for at, victim_set in islice(enumerate(search.victim_sets(candidates)), skip, None):
                 if heap and (victim_set.cost, name_rank) > heap[0][:2]:
                     heapq.heappush(heap, (victim_set.cost, name_rank, node, at))
                     break
@@ -108,9 +116,20 @@ class VictimSearch:
                     raise
                 self.has_passed_over = True
 
-    def _by_cost(self, pods: list[Pod]) -> list[Pod]:
-        costs, last_first = self._costs, sorted(pods, key=rank, reverse=True)
-        return sorted(last_first, key=lambda pod: (costs[pod.uid][:3], pod.rank, costs[pod.uid]))
+    def _cost(self, pod: Pod) -> EvictionCost:
+        """The cost of a running pod, with the pods that it would take along."""
+        disruption, group_costs = self._disruption, self._group_costs
+        if not pod.job.root.is_gang:
+            return disruption.eviction_cost([pod])
+        running = self._session.jobs[pod.job_key].running
+        if (key := (pod.job_key, pod.sub_group, running[pod.sub_group], sum(running.values()))) not in group_costs:
+            group_costs[key] = disruption.eviction_cost(disruption.with_gang_members([pod])[0])
+        return group_costs[key] if group_costs[key][-1] > 1 else disruption.eviction_cost([pod])
+
+    def _cost_now(self, pod: Pod) -> EvictionCost:
+        """A pod that was spare when the search began may not be so now, since its job has lost others."""
+        _, is_needed, *_ = cost = self._costs[pod.uid]
+        return cost if is_needed else self._cost(pod)
 
     def _candidates(self, node: str, shape: Shape) -> list[str]:
         uids = self._by_node.get(node, [])
@@ -264,3 +283,12 @@ class _NodeSearch:
             return False
         feasible = self._feasible_without(absent) if self._feasible_without else None
         return feasible is None or bool(feasible[self._info.row])
+
+
+def _order(pod: Pod, cost: EvictionCost) -> _Order:
+    return cost[:3], pod.rank, cost
+
+
+def _by_cost(pods: list[Pod], costs: dict[str, EvictionCost]) -> list[Pod]:
+    last_first = sorted(pods, key=rank, reverse=True)
+    return sorted(last_first, key=lambda pod: _order(pod, costs[pod.uid]))
