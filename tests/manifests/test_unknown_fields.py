@@ -40,7 +40,7 @@ def test_each_unknown_field_is_listed_on_the_nearest_checked_part() -> None:
     before = copy.deepcopy(document)
     for whole in (convert(document, Whole)[0], decode(msgspec.json.encode(document), Whole)):
         assert whole.spec.unknown_fields == ["leaf.sise"]
-        assert [part.unknown_fields for part in whole.spec.parts] == [[], ["byName.a.new", "leaves[1].newer"]]
+        assert [part.unknown_fields for part in whole.spec.parts] == [(), ["byName.a.new", "leaves[1].newer"]]
         assert whole.spec.parts[0].leaves[0].size == 3
     assert document == before
 

@@ -431,7 +431,7 @@ def test_devices_that_share_their_attributes_are_told_apart_by_all_else_that_a_s
 
 
 def test_a_device_with_a_number_beyond_64_bits_is_read():
-    cluster = CLASSES, bare_node("n"), resource_slice("n", device("a", {"bytes": {"value": 1 << 64}}), driver=NIC)
+    cluster = CLASSES, bare_node("n"), resource_slice("n", device("a", serial=1 << 64), driver=NIC)
     assert plan(*cluster, wanting("p", nic=exactly(of=NIC))).node("p") == "n"
 
 
