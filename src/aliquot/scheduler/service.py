@@ -1,6 +1,7 @@
 """The scheduler's process: its HTTP endpoints, leader election and shutdown."""
 
 import asyncio
+import gc
 import logging
 from contextlib import AbstractAsyncContextManager, nullcontext
 
@@ -68,6 +69,8 @@ class SchedulerProcess:
                 can_hand_over = await self._scheduler.run(stop) and stop.is_set()
                 self._scheduler = None
                 log.log(logging.INFO if stop.is_set() else logging.WARNING, "no longer leading")
+                if not stop.is_set():
+                    gc.collect()  # the term's state has reference cycles, and the next term lists it all again
         finally:
             self._election.stop(hand_over=can_hand_over)
             await election
