@@ -4,6 +4,7 @@ import gc
 
 import pytest
 
+from aliquot.cluster.plan import plan
 from aliquot.engine.ledger.ledger import Ledger
 from aliquot.engine.state.session import Session
 from tests.support.in_process import run
@@ -40,3 +41,17 @@ def test_a_replay_leaves_no_engine_behind(tmp_path, flags):
     (tmp_path / "nodes.csv").write_text(NODES)
     (tmp_path / "pods.csv").write_text(PODS)
     assert parts_left_by("simulate", f"--nodes={tmp_path}/nodes.csv", f"--pods={tmp_path}/pods.csv", *flags) == 0
+
+
+def test_a_plan_is_made_without_full_collections_and_allows_them_afterwards(monkeypatch):
+    before, meanwhile, make_plan = gc.get_threshold(), [], plan.make_plan
+
+    def recording(*arguments, **options):
+        meanwhile.append(gc.get_threshold())
+        return make_plan(*arguments, **options)
+
+    monkeypatch.setattr(plan, "make_plan", recording)
+    assert run("plan", "examples/").returncode == 0
+    assert [thresholds[:2] for thresholds in meanwhile] == [before[:2]]
+    assert meanwhile[0][2] > 1000 * before[2]
+    assert gc.get_threshold() == before

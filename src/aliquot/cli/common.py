@@ -1,5 +1,6 @@
 """Options and output that commands share."""
 
+import gc
 import json
 import re
 import sys
@@ -99,3 +100,14 @@ def warn(text: str) -> None:
 
 def print_json(result: object) -> None:
     print(json.dumps(result, indent=2))
+
+
+@contextmanager
+def without_full_collections() -> Iterator[None]:
+    """Look for reference cycles among new objects only. It suits a command that keeps all it reads until it ends."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, 1_000_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)

@@ -52,6 +52,7 @@ def plan(
         raise InputError("give --repack or --drain, not both")
     if any_model and not repack:
         raise InputError("--any-model needs --repack")
+    click.get_current_context().with_resource(common.without_full_collections())
     inputs, clock = read_inputs(paths, now, kubeconfig, context, live=live)
     policy = policy or (Policy.BINPACK if repack else Policy.DEFAULT)
     options = EngineOptions(

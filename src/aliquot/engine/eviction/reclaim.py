@@ -96,7 +96,12 @@ class Reclaim(EvictionAction):
         """The queues that the job may reclaim from, each judged only when it is asked for."""
         session = self._session
         queues = session.evictable.keys() | session.displaceable.keys() if self._is_entitled else ()
-        return filter(self.may_take_from, sorted(filter(None, queues)))
+        by_sides: dict[tuple[str, str], bool] = {}
+        for leaf in filter(self._is_other_queue, sorted(filter(None, queues))):
+            if (sides := self._tree.diverging_ancestors(self._path[0], leaf)) not in by_sides:
+                by_sides[sides] = self.may_take_from(leaf)
+            if by_sides[sides]:
+                yield leaf
 
     def may_take_from(self, leaf: str) -> bool:
         return self._is_entitled and self._is_other_queue(leaf) and max(self._excess(leaf, self.side_of(leaf))) > 0

@@ -36,8 +36,8 @@ class FilterChain:
         """Return the failure of the filter that rejects the last candidates, or None if one passes every filter."""
         earlier: Counter[Reason] = Counter()
         for rejected, failure in self.rejections(filters):
-            count = int(rejected.sum())
-            if count == self.remaining.sum():
+            count = int(np.count_nonzero(rejected))
+            if count == np.count_nonzero(self.remaining):
                 earlier.pop(failure.reason, None)
                 return structs.replace(failure, nodes=count, earlier=tuple((+earlier).items()))
             earlier[failure.reason] += count

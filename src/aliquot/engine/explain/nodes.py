@@ -139,9 +139,12 @@ class NodeFilters:
 
     def _static_card_filters(self) -> Filters:
         passing = self._card_failures != ABSENT
+        found = passing.sum(axis=1)
         for bit, reason in enumerate(CARD_RULES):
-            passing &= self._card_failures & (1 << bit) == 0
-            yield self._enough_cards(reason, passing.sum(axis=1))
+            if (failing := passing & (self._card_failures & (1 << bit) != 0)).any():
+                passing &= ~failing
+                found = passing.sum(axis=1)
+            yield self._enough_cards(reason, found)
         _, node = self._closest(self._arrays.capability[self._rows])
         supported = self._selection.static_filters.plugin_supports(self._shape, self._rows)
         yield supported, PluginProblem(Reason.GPU_PLUGIN, node.capability_note, node=node.name)
