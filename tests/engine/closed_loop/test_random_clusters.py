@@ -76,8 +76,11 @@ def test_the_checker_notices_a_short_warning():
 
 
 def test_random_clusters_with_quotas_of_models():
-    """In 1337, only the place kept for a moved pod's replacement puts a queue above its quota."""
-    figures = figures_of([*range(80, 110), 1337], model_scenario)
+    """In 1337, only the place kept for a moved pod's replacement puts a queue above its quota.
+
+    In 1394, victims hang each time, and their replacements are within their quota.
+    """
+    figures = figures_of([*range(80, 110), 1337, 1394], model_scenario)
     assert figures["reclaims from within a general quota"] > 0
 
 

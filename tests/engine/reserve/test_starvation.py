@@ -230,6 +230,19 @@ def test_a_job_whose_victims_are_always_late_waits_for_one_and_runs(in_queue):
     assert sum(isinstance(event, history.Evicted) for event in events) == 2
 
 
+def test_a_late_victims_replacement_stops_overriding_the_reservation_though_it_is_within_its_quota():
+    """Only `small` is within the quota. Once it runs there, `wide` cannot reserve, and `large` follows."""
+
+    def replica(name, mem, **behaviour):
+        return Workload(owned_by(asking(name, "b", gpu=1, mem=mem), "ReplicaSet", name), **behaviour)
+
+    victims = replica("small", 4000, exits_in=900), replica("large", 12000)
+    wide = Workload(asking("wide", "a", gpu=2), arrives=700)
+    events = run([node_with(2), queue("a", 2), queue("b", 0.3)], *victims, wide, seconds=3 * HOUR)
+    assert "wide" in starts(events)
+    assert sum(isinstance(event, history.Evicted) and event.name.startswith("small") for event in events) == 2
+
+
 def test_a_gang_reserves_as_soon_as_its_last_pod_comes():
     group = pod_group("g", 2)
     first, last = (Workload(asking(name, group="g"), group=group, arrives=at) for name, at in (("a", 0), ("b", 610)))

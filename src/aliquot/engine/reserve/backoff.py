@@ -29,6 +29,10 @@ class EvictionBackoff:
         """How often pods were evicted for the job in vain."""
         return self._jobs[job].failures if job in self._jobs else 0
 
+    def has_failed_again(self, job: str) -> bool:
+        """Whether pods were evicted for the job in vain more than once."""
+        return self.failures(job) > 1
+
     def postpone(self, job: str, until: float) -> None:
         history = self._jobs.setdefault(job, _History())
         history.until = max(history.until, until)
@@ -42,7 +46,7 @@ class EvictionBackoff:
         if history.failures and evicted_at < history.failed_at:
             return
         history.failures, history.failed_at = history.failures + 1, now
-        if history.failures > 1:
+        if self.has_failed_again(job):
             self.postpone(job, now + _FIRST_SECONDS * 2 ** min(history.failures - 2, _MAX_DOUBLINGS))
 
     def forget(self, job: str) -> None:

@@ -346,7 +346,8 @@ class StarvationGuard:
         ]
         its_ending = [pod for pod in ending if pod.job.queue == queue]
         is_entitled = queue is None or self._is_entitled(queue, place.placeholders, its_ending)
-        is_firm = is_entitled and holder.key in self._lapses
+        # A stuck victim counts toward no quota, so its replacement could otherwise override each time, and be evicted.
+        is_firm = is_entitled and (holder.key in self._lapses or self._backoff.has_failed_again(holder.key))
 
         def yields_to(job: JobInfo) -> bool:
             other, pods = job.spec.queue, job.next_pods()
