@@ -18,7 +18,13 @@ from tests.support.closed_loop import story
 from tests.support.closed_loop.checker import Fault, Violation
 from tests.support.closed_loop.circles import variant
 from tests.support.closed_loop.cluster import Cluster
-from tests.support.closed_loop.generate import endless_scenario, idle_scenario, model_scenario, random_scenario
+from tests.support.closed_loop.generate import (
+    endless_scenario,
+    idle_scenario,
+    late_scenario,
+    model_scenario,
+    random_scenario,
+)
 from tests.support.closed_loop.scenario import Restarts, Scenario
 
 MOST_CPU_SECONDS = 20  # for one cluster: a single cycle that never returns must not stop the run
@@ -148,6 +154,7 @@ def main() -> bool:
     parser.add_argument("--whole", action="store_true", help="do not shrink the story's cluster")
     parser.add_argument("--long", type=int, metavar="PLACEMENTS", help="run one cluster for so many placements")
     parser.add_argument("--long-seed", type=int, default=0, metavar="SEED")
+    parser.add_argument("--late", action="store_true", help="have most victims hang for 15 minutes, with no restarts")
     kinds = parser.add_mutually_exclusive_group()
     for flag, kind, text in (
         ("--near-circles", variant, "vary clusters that are known to invite circles"),
@@ -157,7 +164,8 @@ def main() -> bool:
         kinds.add_argument(flag, dest="make", action="store_const", const=kind, default=random_scenario, help=text)
     options = parser.parse_args()
     gc.set_threshold(20_000)  # as the command line does
-    make = partial(scenario_of, restarts=options.restarts, make=options.make)
+    make = partial(late_scenario, make=options.make) if options.late else options.make
+    make = partial(scenario_of, restarts=options.restarts, make=make)
     if options.story is not None:
         return tell_story(make(options.story), whole=options.whole)
     if not (options.seeds or options.long):

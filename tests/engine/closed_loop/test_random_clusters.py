@@ -8,10 +8,17 @@ import pytest
 
 from tests.support.builders.objects import node
 from tests.support.builders.teams import asking, filling, queue
-from tests.support.closed_loop import story
+from tests.support.closed_loop import checker, story
 from tests.support.closed_loop.checker import Fault
+from tests.support.closed_loop.circles import variant
 from tests.support.closed_loop.cluster import Cluster
-from tests.support.closed_loop.generate import endless_scenario, idle_scenario, model_scenario, random_scenario
+from tests.support.closed_loop.generate import (
+    endless_scenario,
+    idle_scenario,
+    late_scenario,
+    model_scenario,
+    random_scenario,
+)
 from tests.support.closed_loop.scenario import GRACE_SECONDS, NEVER, Restarts, Scenario
 from tests.support.closed_loop.scheduler import Scheduler
 
@@ -54,6 +61,27 @@ RARE_CASES = {
 @pytest.mark.parametrize("case", RARE_CASES)
 def test_a_cluster_with_a_rare_case(case):
     assert figures_of([RARE_CASES[case]])["placements"]
+
+
+LATE_VICTIMS = {
+    "a victim's replacement of higher priority does not take the reservation over": (629, random_scenario),
+    "a job that keeps evicting in vain takes the reservation from an older one": (827, random_scenario),
+    "it keeps the reserved cards although its stuck victims lower its share": (3114, random_scenario),
+    "a job that runs briefly each time still backs off": (1127, variant),
+}
+
+
+@pytest.mark.parametrize("case", LATE_VICTIMS)
+def test_a_cluster_in_which_most_victims_are_late(case):
+    seed, make = LATE_VICTIMS[case]
+    assert figures_of([seed], partial(late_scenario, make=make))["pods that hung"] > 2
+
+
+@pytest.mark.parametrize(("seed", "make"), [(5136, model_scenario), (2384, variant)])
+def test_replacements_that_each_evict_once_in_vain_come_to_rest(seed, make, monkeypatch):
+    """The back-off must first outgrow the time for which their victims hang, so they pass the usual bound."""
+    monkeypatch.setattr(checker, "MOST_EVICTIONS", 8)
+    assert figures_of([seed], partial(late_scenario, make=make), patience=4)["pods that hung"] > 2
 
 
 def test_random_clusters_with_a_restart_after_every_step():

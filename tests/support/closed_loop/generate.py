@@ -63,6 +63,13 @@ def idle_scenario(seed):
     return replace(scenario, objects=objects, workloads=workloads)
 
 
+def late_scenario(seed, make=random_scenario):
+    """The seed's cluster with no restarts, in which the pods of most workloads hang for 15 minutes at each eviction."""
+    scenario, rng = make(seed), random.Random(seed)
+    workloads = tuple(replace(each, exits_in=900) if rng.random() < 0.6 else each for each in scenario.workloads)
+    return replace(scenario, workloads=workloads, restarts=Restarts.NEVER)
+
+
 def model_scenario(seed):
     """The seed's cluster, with models of card, and with quotas and limits of them. Those have their own stream."""
     scenario, rng = random_scenario(seed), random.Random(f"models {seed}")

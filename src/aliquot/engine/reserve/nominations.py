@@ -101,6 +101,7 @@ class Nominator:
 
     def pod_arrived(self, pod: Pod) -> None:
         """Note a new pending pod. If its job had none, the job is new to every nomination made so far."""
+        self.backoff.pod_arrived(pod)
         if self._evicting_cycles and len(self._session.jobs[pod.job_key].pods) == 1:
             self._arrived[pod.job_key] = self._evicting_cycles
 
@@ -123,6 +124,8 @@ class Nominator:
             victims[key] = now
         for key in list(takewhile(lambda key: victims[key] < now - 2 * NOMINATION_SECONDS, victims)):
             del victims[key]
+        for eviction in (eviction for plan in plans for eviction in plan.evictions):
+            self.backoff.pod_evicted(eviction.pod)
 
         def is_new(job: JobInfo) -> bool:
             is_replacement = job.key in victims or any(pod.owner in victims for pod in job.pods.values())
@@ -238,7 +241,7 @@ class Nominator:
             result.started += [session.pods[pod.uid] for pod in pods]
             result.served += [each for each in together if each.evicted_at is not None]
             result.freed |= nomination.anywhere
-            self.backoff.forget(job.key)
+            self.backoff.job_started(job.key)
             return False
         return session.time < nomination.expires
 

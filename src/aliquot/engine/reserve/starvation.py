@@ -226,12 +226,16 @@ class StarvationGuard:
             return True
         return self._place_in_line(job) < self._place_in_line(holder)
 
-    def _place_in_line(self, job: JobInfo) -> tuple[int, float]:
+    def _place_in_line(self, job: JobInfo) -> tuple[bool, int, float]:
         """The order in which jobs get the reservation. Only so many jobs can ever go before one of the same priority.
 
+        A job that keeps evicting in vain counts as of the highest priority, since it would otherwise evict again.
         Some turns ignore priority, or jobs that wait for pods that never end could keep the reservation from the rest.
         """
-        return 0 if self._ignores_priority else -job.priority, waiting_since(job) + self._lapses_of(job.key).seconds
+        since = waiting_since(job) + self._lapses_of(job.key).seconds
+        if self._ignores_priority:
+            return False, 0, since
+        return not self._backoff.has_failed_again(job.key), -job.priority, since
 
     def _has_evicted(self, job: JobInfo) -> bool:
         """Whether the job's victims were late, or their capacity was lost.
@@ -345,9 +349,10 @@ class StarvationGuard:
             and limit.used(now=False) - self._charged_to(limit, ending) > limit.bound
         ]
         its_ending = [pod for pod in ending if pod.job.queue == queue]
-        is_entitled = queue is None or self._is_entitled(queue, place.placeholders, its_ending)
-        # A stuck victim counts toward no quota, so its replacement could otherwise override each time, and be evicted.
-        is_firm = is_entitled and (holder.key in self._lapses or self._backoff.has_failed_again(holder.key))
+        # A stuck victim is in no quota or share, so its replacement could otherwise override each time, and be evicted.
+        evicts_in_vain = self._backoff.has_failed_again(holder.key)
+        is_entitled = queue is None or evicts_in_vain or self._is_entitled(queue, place.placeholders, its_ending)
+        is_firm = evicts_in_vain or (is_entitled and holder.key in self._lapses)
 
         def yields_to(job: JobInfo) -> bool:
             other, pods = job.spec.queue, job.next_pods()
