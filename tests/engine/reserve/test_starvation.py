@@ -9,7 +9,7 @@ from tests.support.builders.objects import node, owned_by, with_meta
 from tests.support.builders.teams import asking, filling, many, node_with, pod_group, queue, running
 from tests.support.closed_loop import history
 from tests.support.closed_loop.cluster import Cluster
-from tests.support.closed_loop.scenario import Returns, Scenario, Workload
+from tests.support.closed_loop.scenario import NEVER, Returns, Scenario, Workload
 from tests.support.planning import NOW, plan
 
 HOUR = 3600
@@ -241,6 +241,27 @@ def test_a_late_victims_replacement_stops_overriding_the_reservation_though_it_i
     events = run([node_with(2), queue("a", 2), queue("b", 0.3)], *victims, wide, seconds=3 * HOUR)
     assert "wide" in starts(events)
     assert sum(isinstance(event, history.Evicted) and event.name.startswith("small") for event in events) == 2
+
+
+@pytest.mark.parametrize("arrives", [700, 11 * HOUR])
+def test_victims_that_never_leave_do_not_keep_a_queue_from_its_quota(arrives):
+    objects = [*(node(name, *[16000] * 4) for name in "nm"), queue("a", 0), queue("b", 4), queue("c", 0, weight=0)]
+    hangs = {"exits_in": NEVER, "returns": Returns.NEVER}
+    victims = [Workload(running(f"on-{name}", f"{name}-0", "c", owned=True), **hangs) for name in "nm"]
+    wide, entitled = Workload(asking("wide", "a", gpu=4), arrives=10), Workload(asking("p", "b"), 4, arrives=arrives)
+    events = run(objects, *victims, wide, entitled, seconds=arrives + HOUR)
+    assert sum(isinstance(event, history.Evicted) for event in events) == 2
+    assert [starts(events)[f"p-{at}"] for at in range(4)] == [arrives] * 4
+
+
+def test_late_victims_keep_a_queue_from_its_quota_for_half_an_hour_at_most():
+    """`small` hangs for an hour each time. Its first replacement is stuck from 4,390 s."""
+    objects = [node_with(2), queue("a", 2), queue("b", 0.3), queue("c", 1)]
+    small = Workload(owned_by(asking("small", "b", gpu=1, mem=4000), "ReplicaSet", "small"), exits_in=HOUR)
+    large = Workload(owned_by(asking("large", "b", gpu=1, mem=12000), "ReplicaSet", "large"))
+    wide, entitled = Workload(asking("wide", "a", gpu=2), arrives=700), Workload(asking("p", "c"), arrives=4500)
+    events = run(objects, small, large, wide, entitled, seconds=3 * HOUR)
+    assert starts(events)["p"] == 4390 + 1800
 
 
 def test_a_gang_reserves_as_soon_as_its_last_pod_comes():

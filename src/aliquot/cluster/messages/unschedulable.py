@@ -78,7 +78,7 @@ def describe(pod: Pod, why: Unschedulable) -> str:
     if why.stuck:
         text += f"; stuck terminating on {why.node}: {first_names(why.stuck, 1)}"
     if why.backs_off:
-        text += "; it evicts nobody for now, since earlier evictions for it failed or were in vain"
+        text += "; it evicts nobody for now, since earlier evictions for its workload failed or were in vain"
     if why.held_until:
         text += f"; it evicts nobody until {timestamp(why.held_until)}, since its workload lost a pod that was idle"
     if why.idle:

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 
 from aliquot.engine.state.session import Session
-from aliquot.model.pods import Pod
+from aliquot.model.pods import Pod, PodState
 
 _FIRST_SECONDS = 300.0
 _MAX_DOUBLINGS = 8  # about 21 hours
-_PASS_ON_SECONDS = 3600.0  # after a job's last failure and its back-off, in which a replacement carries them on
+_LATE_VICTIM_SECONDS = 1800.0  # after a failure, for which stuck victims are expected to leave as earlier ones did
+_PASS_ON_SECONDS = 3600.0  # after a failure, in which a replacement carries on the job's count and back-off
 
 
 @dataclass(slots=True)
@@ -16,6 +17,8 @@ class _History:
     failures: int = 0
     failed_at: float = 0.0
     earlier_failures: int = 0  # of the job that this one replaces. They count once this one has failed too
+    stuck: frozenset[str] = frozenset()  # the victims that were stuck at the last failure
+    victims_are_late: bool = False  # one of those of the failure before had left by then
 
 
 class EvictionBackoff:
@@ -25,7 +28,7 @@ class EvictionBackoff:
         self._session = session
         self._jobs: dict[str, _History] = {}
         self._started: dict[str, _History] = {}  # by job; kept only in case it is evicted
-        self._evicted: dict[str, _History] = {}  # by owner, for the next pod that it makes
+        self._evicted: dict[str, tuple[str, _History]] = {}  # by owner: the UID and history of its last victim
 
     def until(self, job: str) -> float:
         return self._jobs[job].until if job in self._jobs else 0.0
@@ -34,9 +37,10 @@ class EvictionBackoff:
         """How often pods were evicted for the job in vain."""
         return self._jobs[job].failures if job in self._jobs else 0
 
-    def has_failed_again(self, job: str) -> bool:
-        """Whether pods were evicted for the job in vain more than once."""
-        return self.failures(job) > 1
+    def awaits_late_victims_until(self, job: str) -> float:
+        """Until when the job's stuck victims are expected to leave, because its earlier ones did. 0 if they are not."""
+        history = self._jobs.get(job)
+        return history.failed_at + _LATE_VICTIM_SECONDS if history and history.victims_are_late else 0.0
 
     def postpone(self, job: str, until: float) -> None:
         history = self._jobs.setdefault(job, _History())
@@ -51,7 +55,10 @@ class EvictionBackoff:
         if history.failures and evicted_at < history.failed_at:
             return
         history.failures, history.failed_at = (history.failures or history.earlier_failures) + 1, now
-        if self.has_failed_again(job):
+        stuck = self._stuck_victims(evicted_at)
+        history.victims_are_late = bool(stuck) and any(uid not in self._session.pods for uid in history.stuck)
+        history.stuck = stuck
+        if history.failures > 1:
             self.postpone(job, now + _FIRST_SECONDS * 2 ** min(history.failures - 2, _MAX_DOUBLINGS))
 
     def job_started(self, job: str) -> None:
@@ -60,23 +67,31 @@ class EvictionBackoff:
             self._started[job] = history
 
     def pod_evicted(self, pod: Pod) -> None:
-        """Leave the history of the pod's job to its replacement. Otherwise jobs that run briefly never back off."""
+        """Leave the history of a job that stops to its replacement. Otherwise jobs that run briefly never back off."""
         history = self._jobs.get(pod.job_key) or self._started.get(pod.job_key)
-        if history and pod.owner and self._is_recent(history):
-            self._evicted = {owner: each for owner, each in self._evicted.items() if self._is_recent(each)}
-            self._evicted[pod.owner] = history
+        job = self._session.jobs.get(pod.job_key)
+        if history and pod.owner and self._passes_on(history) and not (job and job.has_min_placed):
+            self._evicted = {owner: left for owner, left in self._evicted.items() if self._passes_on(left[1])}
+            self._evicted[pod.owner] = pod.uid, history
 
     def pod_arrived(self, pod: Pod) -> None:
-        """Give a new pod the history that an evicted pod of its owner has left."""
-        if (left := self._evicted.pop(pod.owner, None)) and self._is_recent(left):
-            failures = left.failures or left.earlier_failures
-            self._jobs.setdefault(pod.job_key, _History(left.until, 0, left.failed_at, failures))
+        """Give a new pod the history that an evicted pod of its owner has left, unless that eviction was refused."""
+        if pod.owner not in self._evicted:
+            return
+        victim, left = self._evicted.pop(pod.owner)
+        if self._passes_on(left) and victim not in self._session.in_state[PodState.RUNNING]:
+            until, failures = min(left.until, left.failed_at + _PASS_ON_SECONDS), left.failures or left.earlier_failures
+            self._jobs.setdefault(pod.job_key, _History(until, 0, left.failed_at, failures, left.stuck))
 
     def forget(self, job: str) -> None:
         """Clear the record of a job that is gone."""
         self._jobs.pop(job, None)
         self._started.pop(job, None)
 
-    def _is_recent(self, history: _History) -> bool:
-        has_failed = bool(history.failures or history.earlier_failures)
-        return has_failed and self._session.time < max(history.failed_at, history.until) + _PASS_ON_SECONDS
+    def _stuck_victims(self, evicted_at: float) -> frozenset[str]:
+        """The UIDs of the evicted pods that are stuck, and whose deadline came after that eviction."""
+        stuck = self._session.in_state[PodState.STUCK].values()
+        return frozenset(pod.uid for pod in stuck if pod.evicted_at is not None and (pod.leaves_by or 0) >= evicted_at)
+
+    def _passes_on(self, history: _History) -> bool:
+        return bool(history.stuck) and self._session.time < history.failed_at + _PASS_ON_SECONDS

@@ -134,6 +134,8 @@ class StarvationGuard:
         self._note_search(job, self._holding)
         self._begin_term(self._holding)
         self._hold(job, self._holding)
+        if self._awaits_late_victims(job):
+            self._wake_at(self._backoff.awaits_late_victims_until(job.key))
 
     def _review(self, job: JobInfo, holding: _Holding) -> None:
         """Move the reservation if another place is nearer to being free, and let it lapse if a term gained nothing."""
@@ -229,13 +231,16 @@ class StarvationGuard:
     def _place_in_line(self, job: JobInfo) -> tuple[bool, int, float]:
         """The order in which jobs get the reservation. Only so many jobs can ever go before one of the same priority.
 
-        A job that keeps evicting in vain counts as of the highest priority, since it would otherwise evict again.
+        A job that awaits late victims counts as of the highest priority, since it would otherwise evict again.
         Some turns ignore priority, or jobs that wait for pods that never end could keep the reservation from the rest.
         """
         since = waiting_since(job) + self._lapses_of(job.key).seconds
         if self._ignores_priority:
             return False, 0, since
-        return not self._backoff.has_failed_again(job.key), -job.priority, since
+        return not self._awaits_late_victims(job), -job.priority, since
+
+    def _awaits_late_victims(self, job: JobInfo) -> bool:
+        return self._session.time < self._backoff.awaits_late_victims_until(job.key)
 
     def _has_evicted(self, job: JobInfo) -> bool:
         """Whether the job's victims were late, or their capacity was lost.
@@ -350,9 +355,9 @@ class StarvationGuard:
         ]
         its_ending = [pod for pod in ending if pod.job.queue == queue]
         # A stuck victim is in no quota or share, so its replacement could otherwise override each time, and be evicted.
-        evicts_in_vain = self._backoff.has_failed_again(holder.key)
-        is_entitled = queue is None or evicts_in_vain or self._is_entitled(queue, place.placeholders, its_ending)
-        is_firm = evicts_in_vain or (is_entitled and holder.key in self._lapses)
+        awaits_victims = self._awaits_late_victims(holder)
+        is_entitled = queue is None or awaits_victims or self._is_entitled(queue, place.placeholders, its_ending)
+        is_firm = awaits_victims or (is_entitled and holder.key in self._lapses)
 
         def yields_to(job: JobInfo) -> bool:
             other, pods = job.spec.queue, job.next_pods()
