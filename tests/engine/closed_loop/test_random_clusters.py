@@ -84,6 +84,11 @@ def test_replacements_that_each_evict_once_in_vain_come_to_rest(seed, make, monk
     assert figures_of([seed], partial(late_scenario, make=make), patience=4)["pods that hung"] > 2
 
 
+def test_a_reservation_lapses_if_its_job_is_placed_and_taken_back_in_one_cycle():
+    """Otherwise its rests never grow, and it takes the reservation from an older job for ever."""
+    assert story.run(late_scenario(5506, model_scenario).drawn_out(4)).violation is None
+
+
 def test_random_clusters_with_a_restart_after_every_step():
     """Backing off, and the doubling of a reservation's term, are kept in memory. All else follows from the objects."""
 

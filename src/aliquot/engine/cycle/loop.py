@@ -276,6 +276,7 @@ class SchedulingCycle:
         if max_steps is not None and self.queue.has_refused:
             self._round.changes.note_reservations()
         decisions = self._decisions.commit()
+        self.starvation.end_cycle()
         self.nominator.evictions_decided(decisions.eviction_plans)
         self._events.reconcile |= bool(decisions.eviction_plans)  # some nominee may have nothing to wait for
         if decisions.placements or decisions.eviction_plans or decisions.withdrawn:

@@ -88,6 +88,7 @@ class StarvationGuard:
         self.holder: str | None = None  # the key of the job that has the reservation
         self._holding: _Holding | None = None
         self._lapses: dict[str, _Lapses] = {}  # by job
+        self._served: dict[str, tuple[_Holding, _Lapses]] = {}  # by job: the reservations that ended in this cycle
         self._searched_in_vain: dict[str, tuple[float, int]] = {}  # by job: when, and how many pods it had
         self._ignores_priority = False  # for the one turn that follows a job's repeated lapse
         self._paused_until = -math.inf
@@ -104,14 +105,22 @@ class StarvationGuard:
 
     def forget(self, job: str) -> None:
         """End the reservation and the history of a job that no longer waits."""
-        self._lapses.pop(job, None)
+        lapses = self._lapses.pop(job, None)
         self._searched_in_vain.pop(job, None)
-        if job == self.holder:
+        if self._holding and job == self.holder:
+            self._served[job] = self._holding, lapses or _Lapses()
             self._ignores_priority = False
             self._release()
 
+    def end_cycle(self) -> None:
+        """Drop the histories of the jobs that were scheduled, now that their places can no longer be taken back."""
+        self._served.clear()
+
     def reserve(self, job: JobInfo) -> None:
         """Make, keep or end the reservation of a job that was just found unschedulable."""
+        if job.key in self._served and not any(job.placed.values()):  # its place was taken back before it started
+            holding, self._lapses[job.key] = self._served.pop(job.key)
+            self._rest(holding)
         if self._holding and job.key == self.holder:
             self._review(job, self._holding)
             return
@@ -157,7 +166,8 @@ class StarvationGuard:
         if now >= holding.reservation.expires and place.distance < holding.distance_before:
             self._begin_term(holding)
         elif now >= holding.reservation.expires:
-            self._lapse(holding)
+            self._rest(holding)
+            self._release()
 
     def _place_as_it_is(self, job: JobInfo, holding: _Holding) -> _Place | None:
         """Take the same capacity again, and measure it. None if the job or a node has changed, or a pod moved in."""
@@ -191,8 +201,8 @@ class StarvationGuard:
         holding.reservation.uids = [pod.uid for pod in holding.place.placeholders]
         holding.reservation.yields_to = self._override_rule(job, holding.place)
 
-    def _lapse(self, holding: _Holding) -> None:
-        """End the reservation. The job rests for one term, and its next term is twice as long."""
+    def _rest(self, holding: _Holding) -> None:
+        """Count the reservation as lapsed. The job rests for one term, and its next term is twice as long."""
         now, lapses = self._session.time, self._lapses.setdefault(holding.reservation.owner, _Lapses())
         lapses.rests_until = now + lapses.next_term
         lapses.count += 1
@@ -201,7 +211,6 @@ class StarvationGuard:
         lapses.outlasted_by |= holding.place.blockers
         self._paused_until = now + _PAUSE_SECONDS
         self._wake_at(self._paused_until)
-        self._release()
 
     def _release(self) -> None:
         if self._holding:
