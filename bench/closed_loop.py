@@ -25,7 +25,7 @@ from tests.support.closed_loop.generate import (
     model_scenario,
     random_scenario,
 )
-from tests.support.closed_loop.scenario import Restarts, Scenario
+from tests.support.closed_loop.scenario import GRACE_SECONDS, Restarts, Scenario
 
 MOST_CPU_SECONDS = 20  # for one cluster: a single cycle that never returns must not stop the run
 SEEDS_SHOWN = 40
@@ -34,8 +34,8 @@ SAMPLES = 10
 MOST_GROWTH = 1.1  # of the memory, over the second half of the long run
 
 
-def scenario_of(seed: int, restarts: Restarts | None, make: Callable[[int], Scenario]) -> Scenario:
-    scenario = make(seed)
+def scenario_of(seed: int, restarts: Restarts | None, grace: int, make: Callable[[int], Scenario]) -> Scenario:
+    scenario = make(seed).with_grace(grace)
     return replace(scenario, restarts=restarts) if restarts else scenario
 
 
@@ -155,6 +155,7 @@ def main() -> bool:
     parser.add_argument("--long", type=int, metavar="PLACEMENTS", help="run one cluster for so many placements")
     parser.add_argument("--long-seed", type=int, default=0, metavar="SEED")
     parser.add_argument("--late", action="store_true", help="have most victims hang for 15 minutes, with no restarts")
+    parser.add_argument("--grace", type=int, default=GRACE_SECONDS, metavar="SECONDS", help="every pod's grace period")
     kinds = parser.add_mutually_exclusive_group()
     for flag, kind, text in (
         ("--near-circles", variant, "vary clusters that are known to invite circles"),
@@ -165,7 +166,7 @@ def main() -> bool:
     options = parser.parse_args()
     gc.set_threshold(20_000)  # as the command line does
     make = partial(late_scenario, make=options.make) if options.late else options.make
-    make = partial(scenario_of, restarts=options.restarts, make=make)
+    make = partial(scenario_of, restarts=options.restarts, grace=options.grace, make=make)
     if options.story is not None:
         return tell_story(make(options.story), whole=options.whole)
     if not (options.seeds or options.long):

@@ -121,6 +121,11 @@ def moved_uid(uid: str) -> str:
     return f"{uid}/moved"
 
 
+def unmoved_uid(uid: str) -> str:
+    """Return the UID of the moved pod that this placeholder stands for."""
+    return uid.removesuffix("/moved")
+
+
 class Nomination(Struct, frozen=True):
     """The place that is reserved for a pod, as its annotation records it."""
 

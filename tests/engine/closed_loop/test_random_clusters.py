@@ -41,6 +41,11 @@ def test_random_clusters():
     assert figures["evictions"] > 200
 
 
+def test_clusters_whose_victims_take_ten_minutes_to_leave():
+    seeds = [*range(120, 170), 589, 639, 666, 693]
+    assert figures_of(seeds, lambda seed: random_scenario(seed).with_grace(600))["beneficiaries that ran"] > 20
+
+
 def test_clusters_whose_victims_hang_again_and_again():
     """These seeds are among the few in which that leads to many evictions, or to a long reservation."""
     assert figures_of([477, 1110, 18788, 19134, 27577, 30243])["pods that hung"] > 10

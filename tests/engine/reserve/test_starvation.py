@@ -8,8 +8,8 @@ import pytest
 from tests.support.builders.objects import node, owned_by, with_meta
 from tests.support.builders.teams import asking, filling, many, node_with, pod_group, queue, running
 from tests.support.closed_loop import history
-from tests.support.closed_loop.cluster import Cluster
-from tests.support.closed_loop.scenario import NEVER, Returns, Scenario, Workload
+from tests.support.closed_loop.scenario import NEVER, Returns, Workload
+from tests.support.closed_loop.unchecked import evictions, run, starts
 from tests.support.planning import NOW, plan
 
 HOUR = 3600
@@ -108,18 +108,6 @@ def test_a_job_that_its_queues_services_leave_no_room_for_does_not_reserve(terms
     waiting = [waited(asking("two", "q", gpu=2)), asking("young", "q")]
     result = plan(node_with(2), queue("q", **terms), running("old", "n-0"), *held, *waiting)
     assert ("young" in result.placed) == are_services
-
-
-def run(objects, *workloads, seconds):
-    """The events of a closed loop. These runs outlast the checker's patience, so it is left out."""
-    cluster = Cluster(Scenario(tuple(objects), workloads), [])
-    cluster._tell = cluster.history.append
-    cluster.checker.changed_at = seconds
-    return cluster.run(until=lambda: cluster.time > seconds).history
-
-
-def starts(events):
-    return {event.name: event.time for event in events if isinstance(event, history.Bound)}
 
 
 def holders(events):
@@ -230,7 +218,8 @@ def test_a_job_whose_victims_are_always_late_waits_for_one_and_runs(in_queue):
     assert sum(isinstance(event, history.Evicted) for event in events) == 2
 
 
-def test_a_late_victims_replacement_stops_overriding_the_reservation_though_it_is_within_its_quota():
+@pytest.mark.parametrize("grace", [30, 250, 600])
+def test_a_late_victims_replacement_stops_overriding_the_reservation_though_it_is_within_its_quota(grace):
     """Only `small` is within the quota. Once it runs there, `wide` cannot reserve, and `large` follows."""
 
     def replica(name, mem, **behaviour):
@@ -238,9 +227,9 @@ def test_a_late_victims_replacement_stops_overriding_the_reservation_though_it_i
 
     victims = replica("small", 4000, exits_in=900), replica("large", 12000)
     wide = Workload(asking("wide", "a", gpu=2), arrives=700)
-    events = run([node_with(2), queue("a", 2), queue("b", 0.3)], *victims, wide, seconds=3 * HOUR)
+    events = run([node_with(2), queue("a", 2), queue("b", 0.3)], *victims, wide, seconds=3 * HOUR, grace=grace)
     assert "wide" in starts(events)
-    assert sum(isinstance(event, history.Evicted) and event.name.startswith("small") for event in events) == 2
+    assert sum(name.startswith("small") for name in evictions(events)) == 2
 
 
 @pytest.mark.parametrize("arrives", [700, 11 * HOUR])

@@ -11,7 +11,7 @@ from tests.support.closed_loop.scenario import GRACE_SECONDS
 
 MOST_EVICTIONS = 4  # of one replica, with no change between but that pods hang
 SETTLING_SECONDS = 5400  # after a change, in which pods may be evicted
-BENEFICIARY_SECONDS = 120
+BENEFICIARY_SECONDS = 90  # after its victim's grace period
 STARVING_SECONDS = 5400
 IDLE_SECONDS = 120
 LIVE_SECONDS = 3600  # for which any reservation may gain nothing
@@ -39,8 +39,9 @@ class Violation(Exception):
 class Checker:
     """Takes each event in turn, and raises Violation at the first that breaks a property."""
 
-    def __init__(self, objects, patience=1):
+    def __init__(self, objects, patience=1, grace=GRACE_SECONDS):
         self.patience = patience
+        self._grace = grace
         self.figures = Counter()
         self.changed_at = 0.0
         self._books = Books(objects)
@@ -91,9 +92,9 @@ class Checker:
             self._starving_since[pod] += time - self._time
         self._time = time
         for pod, (since, victim) in self._owed.items():
-            if time - since > BENEFICIARY_SECONDS:
+            if time - since > self._grace + BENEFICIARY_SECONDS:
                 text = f"{victim} was evicted for {pod.name} at {since:g} s, which still waits, though nothing changed"
-                raise Violation(Fault.IN_VAIN, since + BENEFICIARY_SECONDS, text)
+                raise Violation(Fault.IN_VAIN, since + self._grace + BENEFICIARY_SECONDS, text)
         for pod, since in self._idle_since.items():
             if time - since > IDLE_SECONDS:
                 text = f"{pod.name} has fitted capacity that is free and not reserved since {since:g} s"
@@ -192,7 +193,7 @@ class Checker:
         self._changed()
 
     def _terminate(self, pod):
-        pod.deadline = self._time + GRACE_SECONDS
+        pod.deadline = self._time + self._grace
         self._terminating[pod.name] = pod
 
     def _gone(self, event):

@@ -14,7 +14,7 @@ from tests.support.builders.objects import GRANTS, owned_by, with_meta
 from tests.support.builders.teams import idle
 from tests.support.closed_loop import history
 from tests.support.closed_loop.checker import LIVE_SECONDS, Checker, Fault, Violation
-from tests.support.closed_loop.scenario import GRACE_SECONDS, NEVER, Restarts, Returns, Workload
+from tests.support.closed_loop.scenario import NEVER, Restarts, Returns, Workload
 from tests.support.closed_loop.scheduler import Scheduler
 from tests.support.planning import NOW
 
@@ -59,10 +59,11 @@ class Cluster:
 
     def __init__(self, scenario, history=None, make_scheduler=Scheduler):
         self.time = 0.0
-        self.checker = Checker(scenario.objects, scenario.patience)
+        self.checker = Checker(scenario.objects, scenario.patience, scenario.grace)
         self.history = history
         self._make_scheduler = make_scheduler
         self._restarts = scenario.restarts
+        self._grace = scenario.grace
         self._chance = random.Random(0)
         self._objects = {(each["kind"], each["metadata"]["name"]): each for each in (_NAMESPACE, *scenario.objects)}
         self._pods, self._gangs, self._dead = {}, {}, set()
@@ -247,16 +248,16 @@ class Cluster:
         pod.is_terminating = True
         source = with_meta(
             self._objects["Pod", pod.name],
-            deletionTimestamp=_timestamp(self.time + GRACE_SECONDS),
-            deletionGracePeriodSeconds=GRACE_SECONDS,
+            deletionTimestamp=_timestamp(self.time + self._grace),
+            deletionGracePeriodSeconds=self._grace,
         )
         condition = {"type": "DisruptionTarget", "status": "True", "reason": reason}
         status = source.get("status", {})
         conditions = [*status.get("conditions", ()), condition | {"lastTransitionTime": _timestamp(self.time)}]
         self._put(source | {"status": status | {"conditions": conditions}})
         self._after(pod.workload.exits_in, self._exit, pod)
-        if pod.workload.exits_in > GRACE_SECONDS or pod.node in self._dead:
-            self._after(GRACE_SECONDS + 1, lambda: None)  # so that the checker sees the cluster with the pod hung
+        if pod.workload.exits_in > self._grace or pod.node in self._dead:
+            self._after(self._grace + 1, lambda: None)  # so that the checker sees the cluster with the pod hung
         if not self._has_minimum(pod):
             pod.job.run = None
         if pod.workload.returns is Returns.AT_ONCE:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-GRACE_SECONDS = 30  # every pod's termination grace period
+GRACE_SECONDS = 30  # Kubernetes' default termination grace period
 NEVER = math.inf
 
 
@@ -67,11 +67,20 @@ class Scenario:
     deaths: tuple[NodeDeath, ...] = ()
     restarts: Restarts = Restarts.NEVER
     patience: int = 1  # multiplies the checker's bounds on starving and on late evictions, and the length of the run
+    grace: int = GRACE_SECONDS  # every pod's termination grace period
 
     def drawn_out(self, times):
         """The same with more patience, and streams of jobs that last longer by as much."""
         workloads = tuple(replace(each, repeats_until=each.repeats_until * times) for each in self.workloads)
         return replace(self, workloads=workloads, patience=times)
+
+    def with_grace(self, seconds):
+        """The same with another grace period. Pods that took all of theirs still do, and the rest hang for as long."""
+        more = seconds - self.grace
+        workloads = (
+            replace(each, exits_in=each.exits_in + more * (each.exits_in >= self.grace)) for each in self.workloads
+        )
+        return replace(self, workloads=tuple(workloads), grace=seconds)
 
     @classmethod
     def of(cls, objects, restarts=Restarts.NEVER, **behaviour):

@@ -60,7 +60,7 @@ def _simpler(scenario):
             kept = (each for each in objects if name not in (each["metadata"]["name"], each["spec"].get("nodeName")))
             yield replace(scenario, objects=tuple(kept))
     for at, workload in enumerate(workloads):
-        plain = {"replicas": max(workload.replicas - 1, workload.min_member), "exits_in": GRACE_SECONDS}
+        plain = {"replicas": max(workload.replicas - 1, workload.min_member), "exits_in": scenario.grace}
         plain |= {"returns": Returns.AT_ONCE} if "ownerReferences" in workload.pod["metadata"] else {}
         plain |= {"busy_for": NEVER}
         plain |= {} if workload.repeats_until else {"runs_for": NEVER}
@@ -107,6 +107,8 @@ def _cluster_lines(scenario):
         yield f"idle policy of {each['metadata']['name']}: {', '.join(each['spec']['idle'].values())}"
     if scenario.restarts is not Restarts.NEVER:
         yield f"the scheduler restarts {scenario.restarts}"
+    if scenario.grace != GRACE_SECONDS:
+        yield f"the grace period is {scenario.grace} s"
 
 
 def _workload_line(workload):

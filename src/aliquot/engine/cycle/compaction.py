@@ -8,14 +8,13 @@ from aliquot.engine.cycle.decisions import DecisionLog
 from aliquot.engine.eviction.disruption import DisruptionGuard
 from aliquot.engine.eviction.emptying import Emptying, Model, NodeInUse
 from aliquot.engine.reserve.idle_fit import IdleFit
-from aliquot.engine.reserve.nominations import Nominator
+from aliquot.engine.reserve.nominations import Nominator, replaced_by
 from aliquot.engine.reserve.reservations import Reservations
-from aliquot.engine.state.awaited import REPLACEMENT_SECONDS
 from aliquot.engine.state.session import Session
 from aliquot.model.compaction import KeptNode, Obstacle
 from aliquot.model.decisions import Eviction, EvictionReason
 from aliquot.model.errors import PodError, Stage
-from aliquot.model.pods import Pod, PodState, Readiness, moved_uid
+from aliquot.model.pods import Pod, PodState, Readiness
 from aliquot.model.reservations import ReservationKind
 
 _CHECK_SECONDS = 10.0  # between two looks at the cluster, or the quiet time if that is less
@@ -84,7 +83,7 @@ class Compactor:
             (move,) = pod.nomination.moves
             replaced[pod.owner] -= 1
             if replaced[pod.owner] < 0 and session.ledger.node(move.node):
-                self._nominator.adopt_move(move, pod.namespace, _awaited_until(pod), was_moved=True)
+                self._nominator.adopt_move(move, pod.namespace, replaced_by(pod), was_moved=True)
             if pod.node and self._current is None:
                 self._begin(_Current(pod.node, frozenset(), 1 << 30, session.time))
         return bool(victims)
@@ -117,13 +116,10 @@ class Compactor:
         self._due_at = min(self._due_at, time)
 
     def _move_expiries(self) -> list[float]:
-        """When each move under way expires. That is put off for a victim with a long grace period."""
-        victims = {moved_uid(uid): pod for uid, pod in self._session.in_state[PodState.TERMINATING].items()}
+        """When each move under way expires."""
         moves = [move for move in self._reservations.of_kinds(ReservationKind.MOVE) if self._reservations.pods(move)]
         moves = [move for move in moves if self._reservations.pods(move)[0].was_moved]
-        for move in moves:
-            if victim := victims.get(move.uids[0]):
-                move.expires = max(move.expires, _awaited_until(victim))
+        self._nominator.put_off_moves(moves)
         return [move.expires for move in moves]
 
     def _awaits_replacement(self) -> bool:
@@ -201,7 +197,3 @@ class Compactor:
             self._session.errors.append(PodError.of(use.gpu_pods[0], Stage.PLACING, error))
             self._resting[use.node.name] = self._session.time + _REST_SECONDS
             return KeptNode(use.node.name, Obstacle.POD_STAYS)
-
-
-def _awaited_until(victim: Pod) -> float:
-    return (victim.leaves_by or 0.0) + REPLACEMENT_SECONDS

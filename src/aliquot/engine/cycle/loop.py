@@ -64,7 +64,7 @@ class SchedulingCycle:
         self.parking = Parking(session, self.disruption, queue, timers)
         self.stuck = StuckPods(session, timers.wake_at)
         self.reservations = Reservations(session)
-        self.nominator = Nominator(session, self.reservations)
+        self.nominator = Nominator(session, self.reservations, timers.reconcile_at)
         self.starvation = StarvationGuard(
             session, self.reservations, self.idle_fit, self.nominator.backoff, timers.wake_at, options.reserve_after
         )

@@ -46,7 +46,7 @@ class EvictionBackoff:
         history = self._jobs.setdefault(job, _History())
         history.until = max(history.until, until)
 
-    def evicted_in_vain(self, job: str, evicted_at: float) -> None:
+    def evicted_in_vain(self, job: str, evicted_at: float, victims: frozenset[str]) -> None:
         """Note that the job did not get the capacity of its victims. From the second time on, it backs off.
 
         Evictions that were under way together count once.
@@ -55,7 +55,7 @@ class EvictionBackoff:
         if history.failures and evicted_at < history.failed_at:
             return
         history.failures, history.failed_at = (history.failures or history.earlier_failures) + 1, now
-        stuck = self._stuck_victims(evicted_at)
+        stuck = frozenset(uid for uid in victims if uid in self._session.in_state[PodState.STUCK])
         history.victims_are_late = bool(stuck) and any(uid not in self._session.pods for uid in history.stuck)
         history.stuck = stuck
         if history.failures > 1:
@@ -87,11 +87,6 @@ class EvictionBackoff:
         """Clear the record of a job that is gone."""
         self._jobs.pop(job, None)
         self._started.pop(job, None)
-
-    def _stuck_victims(self, evicted_at: float) -> frozenset[str]:
-        """The UIDs of the evicted pods that are stuck, and whose deadline came after that eviction."""
-        stuck = self._session.in_state[PodState.STUCK].values()
-        return frozenset(pod.uid for pod in stuck if pod.evicted_at is not None and (pod.leaves_by or 0) >= evicted_at)
 
     def _passes_on(self, history: _History) -> bool:
         return bool(history.stuck) and self._session.time < history.failed_at + _PASS_ON_SECONDS

@@ -10,15 +10,17 @@ from msgspec import structs
 
 from aliquot.engine.placement.pod import nomination_is_valid, nominations_are_valid, place_pod
 from aliquot.engine.reserve.backoff import EvictionBackoff
-from aliquot.engine.reserve.blockers import still_taken
+from aliquot.engine.reserve.blockers import blockers, still_taken
 from aliquot.engine.reserve.reservations import Reservation, Reservations
+from aliquot.engine.state.awaited import REPLACEMENT_SECONDS
 from aliquot.engine.state.job_info import JobInfo
 from aliquot.engine.state.session import Session
 from aliquot.model.decisions import EvictionPlan
-from aliquot.model.pods import Move, Pod, PodState, Shape, moved_uid
+from aliquot.model.pods import Move, Pod, PodState, Shape, moved_uid, unmoved_uid
 from aliquot.model.reservations import ReservationKind as Kind
 
 NOMINATION_SECONDS = 300.0
+_LONG_GRACE_SECONDS = 60.0  # a nominee that may have to wait for longer starts wherever it fits first
 _MAX_DISPLACEMENTS = 3  # of one job, so that a ring of jobs cannot pass one place around for ever
 _NOMINATING = Kind.BIND_RETRY, Kind.NOMINATION  # the kinds that real pods hold, in the order in which they start
 
@@ -37,10 +39,11 @@ class Reconciliation:
 class Nominator:
     """Makes the reservations of nominated and moved pods, and starts their pods when the capacity is free."""
 
-    def __init__(self, session: Session, reservations: Reservations) -> None:
+    def __init__(self, session: Session, reservations: Reservations, reconcile_at: Callable[[float], None]) -> None:
         self.backoff = EvictionBackoff(session)
         self._session = session
         self._reservations = reservations
+        self._reconcile_at = reconcile_at
         self._displacements: Counter[str] = Counter()  # by job
         self._evicting_cycles = 0
         self._arrived: dict[str, int] = {}  # by job: `_evicting_cycles` when it came
@@ -67,6 +70,13 @@ class Nominator:
         owner = self._session.pods[uid].owner
         if not any(uid in move.uids for move in self._reservations.of_owner(owner, Kind.MOVE)):
             self._reservations.add(Reservation(Kind.MOVE, owner, [uid], expires))
+
+    def put_off_moves(self, moves: list[Reservation]) -> None:
+        """Keep each move until its replacement is due, if the moved pod has a long grace period."""
+        terminating = self._session.in_state[PodState.TERMINATING]
+        for move in moves:
+            for victim in filter(None, (terminating.get(unmoved_uid(uid)) for uid in move.uids)):
+                self._put_off(move, replaced_by(victim))
 
     def adopt(self, pod: Pod) -> None:
         """Take up a nomination that an earlier scheduler recorded. The next `reconcile` checks it."""
@@ -119,7 +129,8 @@ class Nominator:
             return
         self._evicting_cycles = cycle = self._evicting_cycles + 1
         now, victims = self._session.time, self._victims
-        for key in {key for plan in plans for e in plan.evictions for key in (e.pod.owner, e.pod.job_key) if key}:
+        evicted = {key for plan in plans for e in plan.evictions for key in (e.pod.owner, e.pod.job_key) if key}
+        for key in evicted:
             victims.pop(key, None)
             victims[key] = now
         for key in list(takewhile(lambda key: victims[key] < now - 2 * NOMINATION_SECONDS, victims)):
@@ -128,14 +139,19 @@ class Nominator:
             self.backoff.pod_evicted(eviction.pod)
 
         def is_new(job: JobInfo) -> bool:
-            is_replacement = job.key in victims or any(pod.owner in victims for pod in job.pods.values())
+            keys = job.key, *(pod.owner for pod in job.pods.values())
+            is_replacement = any(key in victims or key in evicted for key in keys)
             return self._arrived.get(job.key, 0) >= cycle and not is_replacement
 
         uids = {placement.pod.uid for plan in plans for placement in plan.nominees}
-        for job in {plan.job for plan in plans}:
+        by_job: dict[str, list[str]] = {}
+        for plan in plans:
+            by_job.setdefault(plan.job, []).extend(eviction.pod.uid for eviction in plan.evictions)
+        for job, its_victims in by_job.items():
+            shared = frozenset(its_victims)
             for nomination in self._reservations.of_owner(job, Kind.NOMINATION):
                 if not uids.isdisjoint(nomination.uids):
-                    nomination.evicted_at, nomination.yields_to = self._session.time, is_new
+                    nomination.evicted_at, nomination.yields_to, nomination.victims = now, is_new, shared
 
     def restore(self, pods: list[Pod]) -> bool:
         """Put displaced pods of one job back where they were nominated, if all of that capacity is still there."""
@@ -160,7 +176,7 @@ class Nominator:
         for job in {pod.job_key for pod in pods}:
             for nomination in self._reservations.of_owner(job, *_NOMINATING):
                 if in_vain and nomination.evicted_at is not None and not uids.isdisjoint(nomination.uids):
-                    self.backoff.evicted_in_vain(job, nomination.evicted_at)
+                    self.backoff.evicted_in_vain(job, nomination.evicted_at, nomination.victims)
                 nomination.uids = [uid for uid in nomination.uids if uid not in uids]
 
     def withdraw(self, job: str) -> list[Pod]:
@@ -174,6 +190,7 @@ class Nominator:
             if not reservations.pods(foreign):
                 reservations.release(foreign)
         if moves := reservations.of_kinds(Kind.MOVE):
+            self.put_off_moves(moves)
             self._reconcile_moves(moves, result)
         for nomination in reservations.of_kinds(*_NOMINATING):
             try:
@@ -223,7 +240,7 @@ class Nominator:
     def _withdraw(self, nomination: Reservation) -> list[Pod]:
         pods = self._reservations.release(nomination)
         if pods and nomination.evicted_at is not None:
-            self.backoff.evicted_in_vain(nomination.owner, nomination.evicted_at)
+            self.backoff.evicted_in_vain(nomination.owner, nomination.evicted_at, nomination.victims)
         return pods
 
     def _reconcile_one(self, nomination: Reservation, result: Reconciliation) -> bool:
@@ -237,13 +254,38 @@ class Nominator:
             return False
         together = self._starting_with(nomination, job)
         pods += [pod for each in together[1:] for pod in self._reservations.pods(each)]
-        if session.time >= nomination.not_before and self._start(job, pods, nomination.anywhere):
+        anywhere = nomination.anywhere or (nomination.kind is Kind.NOMINATION and self._may_wait_long(pods[0]))
+        if session.time >= nomination.not_before and self._start(job, pods, anywhere):
             result.started += [session.pods[pod.uid] for pod in pods]
             result.served += [each for each in together if each.evicted_at is not None]
-            result.freed |= nomination.anywhere
+            result.freed |= anywhere
             self.backoff.job_started(job.key)
             return False
+        if session.time >= nomination.expires and self._outlasts_expiry(nomination, pods):
+            self._put_off(nomination, session.time + NOMINATION_SECONDS)
         return session.time < nomination.expires
+
+    def _may_wait_long(self, nominee: Pod) -> bool:
+        """Whether a pod on the nominee's node has much of its grace period left. Compaction's moves wait for that."""
+        if nominee.was_moved:
+            return False
+        soon = self._session.time + _LONG_GRACE_SECONDS
+        return any((pod.leaves_by or 0.0) > soon for pod in self._session.node_of(nominee).pods.values())
+
+    def _outlasts_expiry(self, nomination: Reservation, pods: list[Pod]) -> bool:
+        """Whether it cost evictions, still waits for a pod that is not stuck, and its pods fit no free capacity."""
+        session = self._session
+        if nomination.anywhere or nomination.kind is not Kind.NOMINATION:
+            return False
+        if not any(other.leaves_by is not None for pod in pods for other in blockers(session, pod)):
+            return False
+        with session.statement():
+            return not all(place_pod(session, pod, None, PodState.RUNNING) for pod in list(map(session.unplace, pods)))
+
+    def _put_off(self, reservation: Reservation, expires: float) -> None:
+        if expires > reservation.expires:
+            reservation.expires = expires
+            self._reconcile_at(expires)
 
     def _starting_with(self, nomination: Reservation, job: JobInfo) -> list[Reservation]:
         """The nomination, and if its gang runs below its minimum, the gang's others that could start now.
@@ -335,6 +377,11 @@ class Nominator:
                 return False
             self.nominate(replacement.job_key, [replacement.uid], expires)
             return statement.commit()
+
+
+def replaced_by(victim: Pod) -> float:
+    """Until when the replacement of a moved pod is awaited, at least."""
+    return (victim.leaves_by or 0.0) + REPLACEMENT_SECONDS
 
 
 def _anyone(_: JobInfo) -> bool:

@@ -29,6 +29,7 @@ class Reservation:
     not_before: float = 0.0  # when its pods may start
     anywhere: bool = False  # nothing was evicted for it, so any node will do
     evicted_at: float | None = None  # when pods were evicted for it, where that matters
+    victims: frozenset[str] = frozenset()  # their UIDs, unless an earlier scheduler evicted them
 
 
 class Reservations:

@@ -252,7 +252,7 @@ class StarvationGuard:
         return self._session.time < self._backoff.awaits_late_victims_until(job.key)
 
     def _has_evicted(self, job: JobInfo) -> bool:
-        """Whether the job's victims were late, or their capacity was lost.
+        """Whether pods were evicted for the job in vain.
 
         It may then reserve beyond its share, and wait for stuck victims. Otherwise it would evict their replacements.
         """
