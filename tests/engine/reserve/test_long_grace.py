@@ -38,15 +38,40 @@ def test_a_gang_does_so_within_five_minutes():
     assert ([starts(events)[name] for name in ("g-0", "g-1")], evictions(events)) == ([610, 610], ["low"])
 
 
-def test_a_move_is_kept_until_the_replacement_of_a_slow_pod_comes():
+def test_a_nominee_leaves_alone_a_reservation_that_it_may_not_override():
+    """The reservation of `wide` has lapsed once, and so does not yield to another queue's quota."""
+    held = (
+        Workload(running(name, card, "a", priority=9), runs_for=seconds)
+        for name, card, seconds in [("long", "n-0", 3500), ("brief", "n-1", 650)]
+    )
+    wide, high = (
+        Workload(asking("wide", "a", gpu=2), arrives=1),
+        Workload(asking("high", "c", priority=5), arrives=2500),
+    )
+    objects = [node_with(2), node("m", 16000), queue("a", 2), queue("c", 1)]
+    events = run(objects, *held, replica(running("low", "m-0", "c")), wide, high, seconds=4000, grace=120)
+    assert (starts(events)["high"], starts(events).get("wide")) == (2620, 3500)
+
+
+def consolidating(grace=GRACE, **behaviour):
     """`brief` makes the two halves start on different cards. `later` would fit in the place that is kept."""
 
-    def half(name, **behaviour):
-        return Workload(owned_by(asking(name, "q", gpu=1, mem=8000), "StatefulSet", "set"), **behaviour)
+    def half(name, **more):
+        return Workload(owned_by(asking(name, "q", gpu=1, mem=8000), "StatefulSet", "set"), **behaviour, **more)
 
     brief = Workload(asking("brief", "q", gpu=1, mem=8000), runs_for=5)
-    halves = half("half-0", returns=Returns.LATE), half("half-1", returns=Returns.LATE, arrives=1)
-    whole, later = Workload(asking("whole", "q"), arrives=10), Workload(asking("later", gpu=1, mem=8000), arrives=400)
-    events = run([node_with(2), queue("q", 2)], brief, *halves, whole, later, seconds=2 * GRACE, grace=GRACE)
+    whole, later = Workload(asking("whole", "q"), arrives=10), Workload(asking("later", gpu=1, mem=8000), arrives=200)
+    workloads = brief, half("half-0"), half("half-1", arrives=1), whole, later
+    events = run([node_with(2), queue("q", 2)], *workloads, seconds=2 * GRACE, grace=grace)
     assert evictions(events) == ["half-1"]
-    assert (starts(events)["whole"], starts(events).get("half-1.1")) == (10 + GRACE, 11 + GRACE)
+    return starts(events)
+
+
+@pytest.mark.parametrize("grace", [295, GRACE])
+def test_a_move_is_kept_until_the_replacement_of_a_slow_pod_comes(grace):
+    started = consolidating(grace, returns=Returns.BACKING_OFF)
+    assert (started["whole"], started.get("half-1.1")) == (10 + grace, 20 + grace)
+
+
+def test_but_not_for_the_grace_period_of_a_pod_that_left_early():
+    assert consolidating(returns=Returns.NEVER, exits_in=5)["later"] == 310

@@ -9,7 +9,7 @@ from aliquot.engine.engine import Engine
 from aliquot.model.pods import PodState
 from aliquot.model.policy import EngineOptions
 from tests.support.builders.objects import node, with_meta
-from tests.support.builders.teams import asking, filling, node_with, pod_group, running
+from tests.support.builders.teams import TOPOLOGY, asking, filling, many, node_with, pod_group, running
 from tests.support.planning import NOW, inputs_of
 
 
@@ -134,3 +134,14 @@ def test_spare_nominees_start_together_once_the_rest_of_their_gang_has_gone():
     for name in ("g-0", "g-1", "old-2", "old-3"):
         live.engine.remove_pod(live.pod(name).uid)
     assert sorted(each.pod.name for each in live.engine.decide(NOW.timestamp() + 1).placements) == ["g-2", "g-3"]
+
+
+def test_free_cards_outside_a_gangs_topology_do_not_end_its_nomination_during_a_long_grace_period():
+    cards = {"n": 2, "m": 1, "k": 1}
+    racks = [node(name, *[16000] * cards[name], labels={"zone": "z", "example.com/rack": name}) for name in cards]
+    group = pod_group("g", 2, topologyConstraint={"topology": "dc", "requiredTopologyLevel": "rack"})
+    live = Live(TOPOLOGY, *racks, group, running("low", "n-0"), *many(2, "g", group="g", priority=5))
+    ((eviction,),) = (plan.evictions for plan in live.decide(0))
+    live.engine.set_pod(structs.replace(eviction.pod, state=PodState.TERMINATING, leaves_by=NOW.timestamp() + 1800))
+    assert [live.engine.decide(NOW.timestamp() + seconds).withdrawn for seconds in (300, 600)] == [[], []]
+    assert live.nominees() == ["g-0", "g-1"]

@@ -8,8 +8,9 @@ from aliquot.engine.cycle.decisions import DecisionLog
 from aliquot.engine.eviction.disruption import DisruptionGuard
 from aliquot.engine.eviction.emptying import Emptying, Model, NodeInUse
 from aliquot.engine.reserve.idle_fit import IdleFit
-from aliquot.engine.reserve.nominations import Nominator, replaced_by
+from aliquot.engine.reserve.nominations import Nominator
 from aliquot.engine.reserve.reservations import Reservations
+from aliquot.engine.state.awaited import REPLACEMENT_SECONDS
 from aliquot.engine.state.session import Session
 from aliquot.model.compaction import KeptNode, Obstacle
 from aliquot.model.decisions import Eviction, EvictionReason
@@ -83,7 +84,8 @@ class Compactor:
             (move,) = pod.nomination.moves
             replaced[pod.owner] -= 1
             if replaced[pod.owner] < 0 and session.ledger.node(move.node):
-                self._nominator.adopt_move(move, pod.namespace, replaced_by(pod), was_moved=True)
+                expires = min(pod.leaves_by or 0.0, session.time) + REPLACEMENT_SECONDS  # put off while it terminates
+                self._nominator.adopt_move(move, pod.namespace, expires, was_moved=True)
             if pod.node and self._current is None:
                 self._begin(_Current(pod.node, frozenset(), 1 << 30, session.time))
         return bool(victims)

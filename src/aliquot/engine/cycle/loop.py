@@ -386,8 +386,7 @@ class SchedulingCycle:
 
     def _reconcile_nominations(self) -> None:
         self._events.reconcile = False
-        with self.starvation.suspended():  # a nomination comes before a reservation
-            result = self.nominator.reconcile()
+        result = self.nominator.reconcile()
         self._decisions.start(result.started)
         for nomination in result.served:
             for uid in nomination.uids:

@@ -8,6 +8,7 @@ from itertools import takewhile
 
 from msgspec import structs
 
+from aliquot.engine.placement.gang import place_on_free_capacity
 from aliquot.engine.placement.pod import nomination_is_valid, nominations_are_valid, place_pod
 from aliquot.engine.reserve.backoff import EvictionBackoff
 from aliquot.engine.reserve.blockers import blockers, still_taken
@@ -44,6 +45,7 @@ class Nominator:
         self._session = session
         self._reservations = reservations
         self._reconcile_at = reconcile_at
+        self._reserved: list[Pod] = []  # the starvation placeholders, which `reconcile` suspends
         self._displacements: Counter[str] = Counter()  # by job
         self._evicting_cycles = 0
         self._arrived: dict[str, int] = {}  # by job: `_evicting_cycles` when it came
@@ -72,11 +74,15 @@ class Nominator:
             self._reservations.add(Reservation(Kind.MOVE, owner, [uid], expires))
 
     def put_off_moves(self, moves: list[Reservation]) -> None:
-        """Keep each move until its replacement is due, if the moved pod has a long grace period."""
-        terminating = self._session.in_state[PodState.TERMINATING]
+        """Keep each move until its replacement is due. That goes in steps, since the moved pod may leave early."""
+        now, terminating = self._session.time, self._session.in_state[PodState.TERMINATING]
         for move in moves:
             for victim in filter(None, (terminating.get(unmoved_uid(uid)) for uid in move.uids)):
-                self._put_off(move, replaced_by(victim))
+                due = (victim.leaves_by or 0.0) + REPLACEMENT_SECONDS
+                if now >= move.expires - REPLACEMENT_SECONDS:
+                    self._put_off(move, min(due, now + NOMINATION_SECONDS))
+                if due > move.expires:
+                    self._reconcile_at(move.expires - REPLACEMENT_SECONDS)
 
     def adopt(self, pod: Pod) -> None:
         """Take up a nomination that an earlier scheduler recorded. The next `reconcile` checks it."""
@@ -185,6 +191,12 @@ class Nominator:
 
     def reconcile(self) -> Reconciliation:
         """Start the pods whose capacity is free, and end the reservations that have expired or become invalid."""
+        self._reserved = list(self._session.in_state[PodState.RESERVED].values())
+        # A nominee's own place comes before the reservation of a job that has waited long.
+        with self._reservations.suspended(Kind.STARVATION):
+            return self._reconcile_all()
+
+    def _reconcile_all(self) -> Reconciliation:
         result, reservations = Reconciliation(), self._reservations
         for foreign in reservations.of_kinds(Kind.FOREIGN):
             if not reservations.pods(foreign):
@@ -280,7 +292,11 @@ class Nominator:
         if not any(other.leaves_by is not None for pod in pods for other in blockers(session, pod)):
             return False
         with session.statement():
-            return not all(place_pod(session, pod, None, PodState.RUNNING) for pod in list(map(session.unplace, pods)))
+            for pod in pods:
+                session.unplace(pod)
+            job = session.jobs[pods[0].job_key]
+            allowed = self._reservations.nodes_open_to(job, self._reserved)
+            return not place_on_free_capacity(session, job, PodState.RUNNING, allowed)
 
     def _put_off(self, reservation: Reservation, expires: float) -> None:
         if expires > reservation.expires:
@@ -323,8 +339,11 @@ class Nominator:
             return False
         with session.statement() as statement:
             for pod in pods:  # one at a time, so that none takes the capacity of another
-                allowed = session.mask_of(pod.node) if is_free else None
-                if not place_pod(session, session.unplace(pod), allowed, PodState.RUNNING):
+                pending = session.unplace(pod)
+                allowed = (
+                    session.mask_of(pod.node) if is_free else self._reservations.nodes_open_to(job, self._reserved)
+                )
+                if not place_pod(session, pending, allowed, PodState.RUNNING):
                     return False
             return job.has_min_members(job.spec.root, job.running) and statement.commit()
 
@@ -377,11 +396,6 @@ class Nominator:
                 return False
             self.nominate(replacement.job_key, [replacement.uid], expires)
             return statement.commit()
-
-
-def replaced_by(victim: Pod) -> float:
-    """Until when the replacement of a moved pod is awaited, at least."""
-    return (victim.leaves_by or 0.0) + REPLACEMENT_SECONDS
 
 
 def _anyone(_: JobInfo) -> bool:
