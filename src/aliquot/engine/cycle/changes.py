@@ -3,8 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable
 
-import numpy as np
-
 from aliquot.engine.capacity.arrays import Mask
 from aliquot.engine.eviction.actions import Consolidation
 from aliquot.engine.quota.limits import QuotaLimit
@@ -87,9 +85,7 @@ class Changes:
             return None
         given_up = (node for uid, node in self._reserved if uid not in session.pods or session.pods[uid].node != node)
         closed = {*self._nodes, *given_up, *(taken if any(pod.uses_gpu for pod in pods) else ())}
-        mask = np.ones(session.ledger.now.height, np.bool_)
-        mask[[session.row_of(node) for node in closed if node and session.ledger.node(node)]] = False
-        return mask
+        return session.mask_without(closed)
 
     def _is_under_freed_limit(self, job: JobInfo, namespace: str, pods: list[Pod] | None = None) -> bool:
         limits = self._session.quotas.limits(job.spec.queue, namespace)

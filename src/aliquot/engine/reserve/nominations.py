@@ -8,6 +8,7 @@ from itertools import takewhile
 
 from msgspec import structs
 
+from aliquot.engine.capacity.arrays import Mask
 from aliquot.engine.placement.gang import place_on_free_capacity
 from aliquot.engine.placement.pod import nomination_is_valid, nominations_are_valid, place_pod
 from aliquot.engine.reserve.backoff import EvictionBackoff
@@ -45,7 +46,7 @@ class Nominator:
         self._session = session
         self._reservations = reservations
         self._reconcile_at = reconcile_at
-        self._reserved: list[Pod] = []  # the starvation placeholders, which `reconcile` suspends
+        self._reserved_nodes: set[str | None] = set()  # of the starvation reservation, which `reconcile` suspends
         self._displacements: Counter[str] = Counter()  # by job
         self._evicting_cycles = 0
         self._arrived: dict[str, int] = {}  # by job: `_evicting_cycles` when it came
@@ -191,7 +192,7 @@ class Nominator:
 
     def reconcile(self) -> Reconciliation:
         """Start the pods whose capacity is free, and end the reservations that have expired or become invalid."""
-        self._reserved = list(self._session.in_state[PodState.RESERVED].values())
+        self._reserved_nodes = {pod.node for pod in self._session.in_state[PodState.RESERVED].values()}
         # A nominee's own place comes before the reservation of a job that has waited long.
         with self._reservations.suspended(Kind.STARVATION):
             return self._reconcile_all()
@@ -278,7 +279,7 @@ class Nominator:
         return session.time < nomination.expires
 
     def _may_wait_long(self, nominee: Pod) -> bool:
-        """Whether a pod on the nominee's node has much of its grace period left. Compaction's moves wait for that."""
+        """Whether a pod on the nominee's node has much of its grace period left. False if compaction moved it."""
         if nominee.was_moved:
             return False
         soon = self._session.time + _LONG_GRACE_SECONDS
@@ -295,8 +296,14 @@ class Nominator:
             for pod in pods:
                 session.unplace(pod)
             job = session.jobs[pods[0].job_key]
-            allowed = self._reservations.nodes_open_to(job, self._reserved)
-            return not place_on_free_capacity(session, job, PodState.RUNNING, allowed)
+            return not place_on_free_capacity(session, job, PodState.RUNNING, self._allowed_nodes(job))
+
+    def _allowed_nodes(self, job: JobInfo) -> Mask | None:
+        """Where the job's nominees may start away from their own place. None means on any node."""
+        reservations = self._reservations.of_kinds(Kind.STARVATION)
+        if not self._reserved_nodes or all(each.yields_to(job) for each in reservations):
+            return None
+        return self._session.mask_without(self._reserved_nodes)
 
     def _put_off(self, reservation: Reservation, expires: float) -> None:
         if expires > reservation.expires:
@@ -340,9 +347,7 @@ class Nominator:
         with session.statement() as statement:
             for pod in pods:  # one at a time, so that none takes the capacity of another
                 pending = session.unplace(pod)
-                allowed = (
-                    session.mask_of(pod.node) if is_free else self._reservations.nodes_open_to(job, self._reserved)
-                )
+                allowed = session.mask_of(pod.node) if is_free else self._allowed_nodes(job)
                 if not place_pod(session, pending, allowed, PodState.RUNNING):
                     return False
             return job.has_min_members(job.spec.root, job.running) and statement.commit()

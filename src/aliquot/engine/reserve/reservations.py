@@ -5,13 +5,10 @@ and who may take it.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import numpy as np
-
-from aliquot.engine.capacity.arrays import Mask
 from aliquot.engine.placement.pod import nomination_is_valid
 from aliquot.engine.state.job_info import JobInfo
 from aliquot.engine.state.session import Session
@@ -87,17 +84,6 @@ class Reservations:
         """The placeholders whose capacity the job may take."""
         reservations = self.of_kinds(Kind.FOREIGN, Kind.STARVATION)
         return [pod for each in reservations if (pods := self.pods(each)) and each.yields_to(job) for pod in pods]
-
-    def nodes_open_to(self, job: JobInfo, reserved: Sequence[Pod]) -> Mask | None:
-        """The nodes with none of the starvation placeholders, or None for every node if the job may override them."""
-        if not reserved or all(each.yields_to(job) for each in self.of_kinds(Kind.STARVATION)):
-            return None
-        session = self._session
-        allowed = np.ones(session.ledger.now.height, np.bool_)
-        allowed[
-            [session.row_of(name) for name in {pod.node for pod in reserved} if name and session.ledger.node(name)]
-        ] = False
-        return allowed
 
     def override(self, placeholders: list[Pod], schedule: Callable[[], bool]) -> bool:
         """Call `schedule` without the placeholders. A foreign one that then does not fit is dropped, as it will be."""

@@ -153,6 +153,12 @@ class Session:
             mask[self.row_of(node)] = True
         return mask
 
+    def mask_without(self, nodes: Iterable[str | None]) -> Mask:
+        """A mask that allows every node but these. Unknown ones are ignored."""
+        mask = np.ones(self.ledger.now.height, np.bool_)
+        mask[[self.row_of(node) for node in nodes if node and self.ledger.node(node)]] = False
+        return mask
+
     def exceeded_limit(self, pod: Pod, *, now: bool = False) -> QuotaLimit | None:
         """The first limit that a placed pod is charged to, and that is exceeded."""
         return self.quotas.exceeded_limit(self.quotas.charges[pod.uid], now=now, counted=True)
