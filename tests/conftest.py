@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,14 @@ def pod_errors(request, monkeypatch):
     yield errors
     if errors and "pod_errors" not in request.function.__code__.co_varnames:
         raise errors[0].cause
+
+
+@pytest.fixture
+def socket_folder(tmp_path):
+    """`tmp_path` by a short name, since a socket's path must be short."""
+    descriptor = os.open(tmp_path, os.O_RDONLY)
+    yield Path(f"/proc/{os.getpid()}/fd/{descriptor}")
+    os.close(descriptor)
 
 
 def pytest_collection_modifyitems(items):

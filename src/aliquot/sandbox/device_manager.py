@@ -126,7 +126,12 @@ class DeviceManager:
     async def _ask(self, resource: str, call: api.Call, request: api.Message, seconds: float | None) -> api.Message:
         if (channel := self._endpoints[resource].channel) is None:
             raise api.CallFailed(f"the device plugin of {resource} is not connected")
-        return await api.ask(channel, call, request, seconds)
+        try:
+            return await api.ask(channel, call, request, seconds)
+        except asyncio.CancelledError:  # gRPC also raises it in the calls of a channel that `_listen` closes
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise api.CallFailed(f"the device plugin of {resource} has disconnected") from None
 
     async def _register(self, request: api.Message) -> api.Message:
         if request.version != api.VERSION:

@@ -1,8 +1,6 @@
 """The agent registers because the kubelet's socket appears, and not because it looks again after a while."""
 
 import asyncio
-import os
-from pathlib import Path
 
 import pytest
 
@@ -14,14 +12,12 @@ from tests.support.rig import call
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch):
+def folder(socket_folder, monkeypatch):
     """The folder of the sockets. Nothing that uses it polls or times out."""
     monkeypatch.setattr(plugin, "_LONGEST_PAUSE_SECONDS", 3600)
     monkeypatch.setattr(plugin, "_REGISTER_SECONDS", 3600)
     monkeypatch.setattr(device_manager, "_CONNECT_SECONDS", 3600)
-    descriptor = os.open(tmp_path, os.O_RDONLY)
-    yield Path(f"/proc/{os.getpid()}/fd/{descriptor}")  # a socket's path must be short
-    os.close(descriptor)
+    return socket_folder
 
 
 async def allocatable_after_each_start(folder, kubelet_class, starts):
