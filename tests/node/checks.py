@@ -1,20 +1,14 @@
 """What several cases ask of the agent's metrics and of `doctor`."""
 
 from tests.node.pods import until
+from tests.support.scrape import settled_page
 
 NOT_ENFORCED = "aliquot_gpu_limit_not_enforced"
 REFUSED = [["cuMemAlloc_v2", 2]]  # a workload's errors, when it is told that the card is out of memory
 
 
 def scrape_until(node, check):
-    """The first page that passes."""
-    pages = []
-    try:
-        until(lambda: pages.append(node.scrape()) or check(pages[-1]))
-    except AssertionError:
-        print(pages[-1].text)
-        raise
-    return pages[-1]
+    return settled_page(node.scrape, check, until)
 
 
 def doctor_says(node, *words, statuses=("failed",)):

@@ -12,7 +12,7 @@ SLOT = "aliquot.io/slot"
 
 
 async def allocate_from_a_plugin_that_never_answers(folder, interrupt):
-    """The task that allocates, once it has ended. `interrupt` is given that task, and the event that ends the stream."""
+    """The task that allocates, once it has ended. `interrupt` is given it, and the event that ends the stream."""
     changed, asked, stream_ends = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
     async def options(_):

@@ -21,7 +21,7 @@ from aliquot.sandbox.kubelet import Kubelet
 from aliquot.sandbox.nodes import Machine, node_object
 from tests.support.builders.objects import A100, GRANTS, container
 from tests.support.cluster import PODS, eventually
-from tests.support.scrape import Scrape, get
+from tests.support.scrape import Scrape, get, settled_page
 
 MIB = 1 << 20
 NODE = "gpu"
@@ -139,14 +139,7 @@ class Rig:
         return Scrape(self.get("/metrics"))
 
     def scrape_until(self, check):
-        """The first page that passes."""
-        pages = []
-        try:
-            eventually(lambda: pages.append(self.scrape()) or check(pages[-1]))
-        except AssertionError:
-            print(pages[-1].text)
-            raise
-        return pages[-1]
+        return settled_page(self.scrape, check, eventually)
 
     def wait_for_use(self, **mib_by_pod):
         wanted = {name: mib * MIB for name, mib in mib_by_pod.items()}

@@ -19,6 +19,25 @@ def get(url):
         return ""
 
 
+def settled_page(scrape, check, wait):
+    """The second of two pages in a row that pass. `wait` repeats a function until its result is true.
+
+    A page's figures are read one after another, so the first that passes may have some from before the awaited change.
+    """
+    pages = []
+
+    def passes():
+        pages.append(scrape())
+        return check(pages[-1])
+
+    try:
+        wait(lambda: passes() and passes())
+    except AssertionError:
+        print(pages[-1].text)
+        raise
+    return pages[-1]
+
+
 class Scrape:
     def __init__(self, text):
         self.text = text
