@@ -4,14 +4,10 @@ import pytest
 
 from tests.support.builders.objects import node, owned_by
 from tests.support.builders.teams import asking, node_with, pod_group, queue, running
-from tests.support.closed_loop.scenario import Restarts, Returns, Workload
+from tests.support.closed_loop.scenario import Restarts, Returns, Workload, replica
 from tests.support.closed_loop.unchecked import evictions, run, starts
 
 GRACE = 1800
-
-
-def replica(pod, **behaviour):
-    return Workload(owned_by(pod, "ReplicaSet", pod["metadata"]["name"]), **behaviour)
 
 
 @pytest.mark.parametrize("restarts", [Restarts.NEVER, Restarts.ALWAYS])
@@ -21,6 +17,19 @@ def test_a_victims_replacement_does_not_take_the_free_part_of_the_nomination(res
     wide = Workload(asking("wide", "a", gpu=2), arrives=10)
     events = run(objects, *victims, wide, seconds=2 * GRACE, grace=GRACE, restarts=restarts)
     assert (starts(events).get("wide"), sorted(evictions(events))) == (10 + GRACE, ["large", "small"])
+
+
+@pytest.mark.parametrize(("owner", "winner"), [("victim", "nominee"), ("other", "urgent")])
+def test_a_replacement_of_higher_priority_stays_barred_while_other_evictions_go_on(owner, winner):
+    """`high` evicts in another queue more than ten minutes later. Only a job that is new takes the nomination."""
+    objects = [node_with(1), node("m", 16000), queue("a", 1), queue("c", 1)]
+    victim = replica(running("victim", "n-0", "a"), returns=Returns.NEVER)
+    low = Workload(running("low", "m-0", "c"), returns=Returns.NEVER)
+    nominee = Workload(asking("nominee", "a", priority=5), arrives=10)
+    high = Workload(asking("high", "c", priority=5), arrives=700)
+    urgent = Workload(owned_by(asking("urgent", "a", priority=9), "ReplicaSet", owner), arrives=800)
+    events = run(objects, victim, low, nominee, high, urgent, seconds=GRACE + 100, grace=GRACE)
+    assert (starts(events).get(winner), evictions(events)[:2]) == (10 + GRACE, ["victim", "low"])
 
 
 def test_a_nominee_starts_on_a_card_that_is_free_sooner():

@@ -5,10 +5,10 @@ from itertools import pairwise
 
 import pytest
 
-from tests.support.builders.objects import node, owned_by, with_meta
+from tests.support.builders.objects import node, with_meta
 from tests.support.builders.teams import asking, filling, many, node_with, pod_group, queue, running
 from tests.support.closed_loop import history
-from tests.support.closed_loop.scenario import NEVER, Returns, Workload
+from tests.support.closed_loop.scenario import NEVER, Returns, Workload, replica
 from tests.support.closed_loop.unchecked import evictions, run, starts
 from tests.support.planning import NOW, plan
 
@@ -211,7 +211,7 @@ def test_nobody_is_evicted_for_a_job_that_its_queues_reservation_keeps_waiting()
 
 @pytest.mark.parametrize("in_queue", [None, "q"])
 def test_a_job_whose_victims_are_always_late_waits_for_one_and_runs(in_queue):
-    late = Workload(owned_by(asking("late", in_queue, gpu=1, mem=4000), "ReplicaSet", "late"), exits_in=900)
+    late = replica(asking("late", in_queue, gpu=1, mem=4000), exits_in=900)
     high = Workload(asking("high", in_queue, gpu=2, priority=50), arrives=100)
     events = run([node_with(2), queue("q", 1)], late, high, seconds=3 * HOUR)
     assert "high" in starts(events)
@@ -221,13 +221,10 @@ def test_a_job_whose_victims_are_always_late_waits_for_one_and_runs(in_queue):
 @pytest.mark.parametrize("grace", [30, 250, 600])
 def test_a_late_victims_replacement_stops_overriding_the_reservation_though_it_is_within_its_quota(grace):
     """Only `small` is within the quota. Once it runs there, `wide` cannot reserve, and `large` follows."""
-
-    def replica(name, mem, **behaviour):
-        return Workload(owned_by(asking(name, "b", gpu=1, mem=mem), "ReplicaSet", name), **behaviour)
-
-    victims = replica("small", 4000, exits_in=900), replica("large", 12000)
+    small = replica(asking("small", "b", gpu=1, mem=4000), exits_in=900)
+    large = replica(asking("large", "b", gpu=1, mem=12000))
     wide = Workload(asking("wide", "a", gpu=2), arrives=700)
-    events = run([node_with(2), queue("a", 2), queue("b", 0.3)], *victims, wide, seconds=3 * HOUR, grace=grace)
+    events = run([node_with(2), queue("a", 2), queue("b", 0.3)], small, large, wide, seconds=3 * HOUR, grace=grace)
     assert "wide" in starts(events)
     assert sum(name.startswith("small") for name in evictions(events)) == 2
 
@@ -246,8 +243,8 @@ def test_victims_that_never_leave_do_not_keep_a_queue_from_its_quota(arrives):
 def test_late_victims_keep_a_queue_from_its_quota_for_half_an_hour_at_most():
     """`small` hangs for an hour each time. Its first replacement is stuck from 4,390 s."""
     objects = [node_with(2), queue("a", 2), queue("b", 0.3), queue("c", 1)]
-    small = Workload(owned_by(asking("small", "b", gpu=1, mem=4000), "ReplicaSet", "small"), exits_in=HOUR)
-    large = Workload(owned_by(asking("large", "b", gpu=1, mem=12000), "ReplicaSet", "large"))
+    small = replica(asking("small", "b", gpu=1, mem=4000), exits_in=HOUR)
+    large = replica(asking("large", "b", gpu=1, mem=12000))
     wide, entitled = Workload(asking("wide", "a", gpu=2), arrives=700), Workload(asking("p", "c"), arrives=4500)
     events = run(objects, small, large, wide, entitled, seconds=3 * HOUR)
     assert starts(events)["p"] == 4390 + 1800

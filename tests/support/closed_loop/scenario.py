@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
+from tests.support.builders.objects import owned_by
+
 GRACE_SECONDS = 30  # Kubernetes' default termination grace period
 NEVER = math.inf
 
@@ -49,6 +51,11 @@ class Workload:
     @property
     def min_member(self):
         return self.group["spec"]["minMember"] if self.group else 1
+
+
+def replica(pod, **behaviour):
+    """The only pod of a ReplicaSet of the same name."""
+    return Workload(owned_by(pod, "ReplicaSet", pod["metadata"]["name"]), **behaviour)
 
 
 @dataclass(frozen=True)
