@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.builders.objects import node, owned_by
 from tests.support.builders.teams import asking, node_with, pod_group, queue, running
-from tests.support.closed_loop.scenario import Restarts, Returns, Workload, replica
+from tests.support.closed_loop.scenario import NEVER, Restarts, Returns, Workload, replica
 from tests.support.closed_loop.unchecked import evictions, run, starts
 
 GRACE = 1800
@@ -47,6 +47,15 @@ def test_a_gang_does_so_within_five_minutes():
     assert ([starts(events)[name] for name in ("g-0", "g-1")], evictions(events)) == ([610, 610], ["low"])
 
 
+def test_a_gang_with_a_spare_pod_keeps_its_nominations_though_one_card_is_free():
+    """Had it lost them, it would be nominated anew, and `h`, a later member, could go before `g-1`."""
+    low = (replica(running(f"low-{at}", f"n-{at}")) for at in range(3))
+    gang = Workload(asking("g", group="g", priority=5), 3, group=pod_group("g", 2), arrives=10)
+    later = Workload(asking("h", group="g", priority=5), arrives=320)
+    started = starts(run([node_with(4)], *low, gang, later, seconds=2 * GRACE, grace=GRACE))
+    assert [started[f"g-{at}"] for at in range(3)] == [10 + GRACE] * 3
+
+
 def test_a_nominee_leaves_alone_a_reservation_that_it_may_not_override():
     """The reservation of `wide` has lapsed once, and so does not yield to another queue's quota."""
     held = (
@@ -60,6 +69,26 @@ def test_a_nominee_leaves_alone_a_reservation_that_it_may_not_override():
     objects = [node_with(2), node("m", 16000), queue("a", 2), queue("c", 1)]
     events = run(objects, *held, replica(running("low", "m-0", "c")), wide, high, seconds=4000, grace=120)
     assert (starts(events)["high"], starts(events).get("wide")) == (2620, 3500)
+
+
+@pytest.mark.parametrize(
+    ("holder_lasts", "elsewhere_lasts", "ends"),
+    [(2519, 9000, 2520), (NEVER, 9000, 3601), (NEVER, 2700, 2700)],
+    ids=["its job is deleted", "it lapses", "its job starts elsewhere"],
+)
+def test_a_nominee_starts_on_the_reserved_node_as_soon_as_the_reservation_ends(holder_lasts, elsewhere_lasts, ends):
+    """Only `wide` may use the node `o`. `young` would take the free card, were the nominee not checked first."""
+    apart = node("o", 16000, 16000) | {"spec": {"taints": [{"key": "apart", "effect": "NoSchedule"}]}}
+    objects = [node_with(2), node("m", 16000), apart, queue("a", 6), queue("c", 1)]
+    held = [Workload(running("long", "n-0", "a", priority=9), runs_for=9000)]
+    held += [Workload(running("brief", "n-1", "a", priority=9), runs_for=650)]
+    held += [replica(running(f"far-{at}", f"o-{at}", "a", priority=9), runs_for=elsewhere_lasts) for at in range(2)]
+    tolerant = asking("wide", "a", gpu=2)
+    tolerant["spec"]["tolerations"] = [{"key": "apart", "operator": "Exists"}]
+    wide = Workload(tolerant, arrives=1, deleted_after=holder_lasts)
+    high, young = Workload(asking("high", "c", priority=5), arrives=2500), Workload(asking("young"), arrives=2510)
+    events = run(objects, *held, replica(running("low", "m-0", "c")), wide, high, young, seconds=5000, grace=GRACE)
+    assert starts(events)["high"] == ends
 
 
 def consolidating(grace=GRACE, **behaviour):

@@ -344,7 +344,7 @@ class SchedulingCycle:
 
     def _refresh_queue(self) -> bool:
         """Act on the pending events, and return whether any job is active or paused."""
-        queue = self.queue
+        queue, holder = self.queue, self.starvation.holder
         if self._events.reconcile:
             self._reconcile_nominations()
         for key in queue.pop_dirty():
@@ -352,6 +352,8 @@ class SchedulingCycle:
                 self._enqueue(key)
             except Exception as error:
                 self.parking.park_job(key, error)
+        if holder != self.starvation.holder:  # it waits no more, and nominees are first to its capacity
+            return self._refresh_queue()
         if self._events.freed:
             self._events.freed = False
             self._round.changes.helps_any_job = True
@@ -410,8 +412,7 @@ class SchedulingCycle:
             if job is None:
                 self._stale_gangs.forget(key)
                 self.nominator.job_removed(key)
-            self._events.freed |= key == self.starvation.holder
-            self.starvation.forget(key)
+            self._stops_waiting(key)
             return
         spec, pods = job.spec, job.next_pods()
         sort_key = (
@@ -453,8 +454,8 @@ class SchedulingCycle:
             self._job_scheduled(job, pods)
             return True
         self.starvation.reserve(job)
-        if holder is not None and holder != self.starvation.holder:  # its reservation has ended
-            self._events.freed = True
+        if holder is not None and holder != self.starvation.holder:
+            self._reservation_ended()
             self.version += 1
             self._enqueue(holder)
         elif key == holder and reserved != self._session.in_state[PodState.RESERVED]:
@@ -477,8 +478,16 @@ class SchedulingCycle:
         if self._decisions.has_plans:
             self._round.changes.helps_any_job = True
             self._retry_later(any_job=True)
-        self._events.freed |= job.key == self.starvation.holder
-        self.starvation.forget(job.key)
+        self._stops_waiting(job.key)
+
+    def _stops_waiting(self, job: str) -> None:
+        if job == self.starvation.holder:
+            self._reservation_ended()
+        self.starvation.forget(job)
+
+    def _reservation_ended(self) -> None:
+        """Offer the capacity that was reserved to the nominees that were kept from it, and then to waiting jobs."""
+        self._events.freed = self._events.reconcile = True
 
 
 def _only_starts_or_ends(before: Pod, pod: Pod) -> bool:

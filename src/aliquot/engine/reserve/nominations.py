@@ -296,7 +296,12 @@ class Nominator:
             for pod in pods:
                 session.unplace(pod)
             job = session.jobs[pods[0].job_key]
-            return not place_on_free_capacity(session, job, PodState.RUNNING, self._allowed_nodes(job))
+            allowed = self._allowed_nodes(job)
+            # The gang's other nominees count as placed, so its next step may be smaller than this nomination.
+            while not all(session.pods[pod.uid].node for pod in pods):
+                if not place_on_free_capacity(session, job, PodState.RUNNING, allowed):
+                    return True
+            return False
 
     def _allowed_nodes(self, job: JobInfo) -> Mask | None:
         """Where the job's nominees may start away from their own place. None means on any node."""
