@@ -39,12 +39,21 @@ def test_a_nominee_starts_on_a_card_that_is_free_sooner():
     assert (starts(events)["high"], evictions(events)) == (100, ["low"])
 
 
-def test_a_gang_does_so_within_five_minutes():
+@pytest.mark.parametrize(("restarts", "start"), [(Restarts.NEVER, 430), (Restarts.ALWAYS, 400)])
+def test_a_gang_does_so_within_a_minute(restarts, start):
     low = Workload(running("low", "n-0"), returns=Returns.NEVER)
     brief = Workload(running("brief", "m-0", priority=9), runs_for=400)
     gang = Workload(asking("g", group="g", priority=5), 2, group=pod_group("g", 2), arrives=10)
-    events = run([node_with(2), node("m", 16000)], low, brief, gang, seconds=GRACE, grace=GRACE)
-    assert ([starts(events)[name] for name in ("g-0", "g-1")], evictions(events)) == ([610, 610], ["low"])
+    events = run([node_with(2), node("m", 16000)], low, brief, gang, seconds=GRACE, grace=GRACE, restarts=restarts)
+    assert ([starts(events)[name] for name in ("g-0", "g-1")], evictions(events)) == ([start, start], ["low"])
+
+
+def test_and_so_does_a_pod_that_needs_one_of_the_cards_that_it_is_nominated_to():
+    low = Workload(running("low", "n-0"), returns=Returns.NEVER)
+    brief = Workload(running("brief", "n-1", priority=9), runs_for=100)
+    wide = Workload(asking("wide", gpu=2, priority=5), arrives=10)
+    events = run([node_with(3)], low, brief, wide, seconds=GRACE, grace=GRACE)
+    assert (starts(events)["wide"], evictions(events)) == (130, ["low"])
 
 
 def test_a_gang_with_a_spare_pod_keeps_its_nominations_though_one_card_is_free():

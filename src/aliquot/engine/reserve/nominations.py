@@ -23,6 +23,7 @@ from aliquot.model.reservations import ReservationKind as Kind
 
 NOMINATION_SECONDS = 300.0
 _LONG_GRACE_SECONDS = 60.0  # a nominee that may have to wait for longer starts wherever it fits first
+_SEARCH_AGAIN_SECONDS = 60.0  # between two searches for a whole nomination, which are costly for a large gang
 _MAX_DISPLACEMENTS = 3  # of one job, so that a ring of jobs cannot pass one place around for ever
 _NOMINATING = Kind.BIND_RETRY, Kind.NOMINATION  # the kinds that real pods hold, in the order in which they start
 
@@ -55,6 +56,7 @@ class Nominator:
 
     def nominate(self, job: str, uids: list[str], expires: float, *, anywhere: bool = False) -> Reservation:
         nomination = Reservation(Kind.NOMINATION, job, uids, expires, _anyone, anywhere=anywhere)
+        nomination.searched_at = self._session.time
         return self._reservations.add(nomination)
 
     def bind_failed(self, pod: Pod, not_before: float) -> None:
@@ -93,6 +95,7 @@ class Nominator:
         of_its_gang = self._reservations.of_owner(pod.job_key, Kind.NOMINATION) if pod.job.root.is_gang else []
         nomination = of_its_gang[-1] if of_its_gang else self.nominate(pod.job_key, [], record.expires)
         nomination.uids.append(pod.uid)
+        nomination.searched_at = -math.inf
         # The record does not name the victims, so it is not known which jobs are their replacements.
         nomination.evicted_at = record.expires - NOMINATION_SECONDS
         nomination.yields_to = lambda job: job.spec.queue == pod.job.queue
@@ -267,8 +270,10 @@ class Nominator:
             return False
         together = self._starting_with(nomination, job)
         pods += [pod for each in together[1:] for pod in self._reservations.pods(each)]
-        anywhere = nomination.anywhere or (nomination.kind is Kind.NOMINATION and self._may_wait_long(pods[0]))
-        if session.time >= nomination.not_before and self._start(job, pods, anywhere):
+        waits_long = nomination.kind is Kind.NOMINATION and any(map(self._may_wait_long, pods))
+        anywhere = nomination.anywhere or waits_long
+        is_started = session.time >= nomination.not_before and self._start(job, pods, anywhere)
+        if is_started or (waits_long and self._search_again(nomination, job, pods)):
             result.started += [session.pods[pod.uid] for pod in pods]
             result.served += [each for each in together if each.evicted_at is not None]
             result.freed |= anywhere
@@ -286,22 +291,33 @@ class Nominator:
         return any((pod.leaves_by or 0.0) > soon for pod in self._session.node_of(nominee).pods.values())
 
     def _outlasts_expiry(self, nomination: Reservation, pods: list[Pod]) -> bool:
-        """Whether it cost evictions, still waits for a pod that is not stuck, and its pods fit no free capacity."""
-        session = self._session
+        """Whether it cost evictions, and still waits for a pod that is not stuck."""
         if nomination.anywhere or nomination.kind is not Kind.NOMINATION:
             return False
-        if not any(other.leaves_by is not None for pod in pods for other in blockers(session, pod)):
-            return False
-        with session.statement():
+        return any(other.leaves_by is not None for pod in pods for other in blockers(self._session, pod))
+
+    def _search_again(self, nomination: Reservation, job: JobInfo, pods: list[Pod]) -> bool:
+        """Start the pods on any free capacity, if a search is due and finds it. Otherwise set a timer for the next."""
+        now = self._session.time
+        if now >= nomination.searched_at + _SEARCH_AGAIN_SECONDS:
+            nomination.searched_at = now
+            if self._start_on_free_capacity(job, pods):
+                return True
+        self._reconcile_at(nomination.searched_at + _SEARCH_AGAIN_SECONDS)
+        return False
+
+    def _start_on_free_capacity(self, job: JobInfo, pods: list[Pod]) -> bool:
+        """Start these nominees together and no other pod, on any free capacity, that of their own places included."""
+        session, allowed = self._session, self._allowed_nodes(job)
+        with session.statement() as statement:
             for pod in pods:
                 session.unplace(pod)
-            job = session.jobs[pods[0].job_key]
-            allowed = self._allowed_nodes(job)
-            # The gang's other nominees count as placed, so its next step may be smaller than this nomination.
+            # The gang's other nominees count as placed, so its next step may be fewer pods than these.
             while not all(session.pods[pod.uid].node for pod in pods):
                 if not place_on_free_capacity(session, job, PodState.RUNNING, allowed):
-                    return True
-            return False
+                    return False
+            are_alone = len(statement.changed()) == len(pods)
+            return are_alone and job.has_min_members(job.spec.root, job.running) and statement.commit()
 
     def _allowed_nodes(self, job: JobInfo) -> Mask | None:
         """Where the job's nominees may start away from their own place. None means on any node."""
