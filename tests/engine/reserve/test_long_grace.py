@@ -2,6 +2,7 @@
 
 import pytest
 
+from aliquot.engine.reserve.nominations import Nominator
 from tests.support.builders.objects import node, owned_by
 from tests.support.builders.teams import asking, node_with, pod_group, queue, running
 from tests.support.closed_loop.scenario import NEVER, Restarts, Returns, Workload, replica
@@ -39,7 +40,7 @@ def test_a_nominee_starts_on_a_card_that_is_free_sooner():
     assert (starts(events)["high"], evictions(events)) == (100, ["low"])
 
 
-@pytest.mark.parametrize(("restarts", "start"), [(Restarts.NEVER, 430), (Restarts.ALWAYS, 400)])
+@pytest.mark.parametrize(("restarts", "start"), [(Restarts.NEVER, 420), (Restarts.ALWAYS, 400)])
 def test_a_gang_does_so_within_a_minute(restarts, start):
     low = Workload(running("low", "n-0"), returns=Returns.NEVER)
     brief = Workload(running("brief", "m-0", priority=9), runs_for=400)
@@ -53,7 +54,7 @@ def test_and_so_does_a_pod_that_needs_one_of_the_cards_that_it_is_nominated_to()
     brief = Workload(running("brief", "n-1", priority=9), runs_for=100)
     wide = Workload(asking("wide", gpu=2, priority=5), arrives=10)
     events = run([node_with(3)], low, brief, wide, seconds=GRACE, grace=GRACE)
-    assert (starts(events)["wide"], evictions(events)) == (130, ["low"])
+    assert (starts(events)["wide"], evictions(events)) == (120, ["low"])
 
 
 def test_a_gang_with_a_spare_pod_keeps_its_nominations_though_one_card_is_free():
@@ -63,6 +64,51 @@ def test_a_gang_with_a_spare_pod_keeps_its_nominations_though_one_card_is_free()
     later = Workload(asking("h", group="g", priority=5), arrives=320)
     started = starts(run([node_with(4)], *low, gang, later, seconds=2 * GRACE, grace=GRACE))
     assert [started[f"g-{at}"] for at in range(3)] == [10 + GRACE] * 3
+
+
+def lasting(name, cards, in_queue=None, *, seconds=NEVER, priority=0):
+    """A pod on each of these cards, which is not made again."""
+    pods = (running(f"{name}-{card}", card, in_queue, priority=priority) for card in cards.split())
+    return [Workload(pod, runs_for=seconds, returns=Returns.NEVER) for pod in pods]
+
+
+def test_a_pending_member_that_ranks_first_does_not_keep_the_nominees_from_free_capacity():
+    nodes = node_with(2), node("m", *[16000] * 4)
+    objects = [*nodes, pod_group("g", 2), queue("q", 3, limit=3), queue("b", 0), queue("c", 4)]
+    held = lasting("low", "n-0 n-1", "b") + lasting("brief", "m-0 m-1 m-2 m-3", "c", seconds=100)
+    gang = (Workload(asking(f"g-{at}", "q", group="g", gpu=gpu), arrives=10) for at, gpu in enumerate([2, 1, 1]))
+    started = starts(run(objects, *held, *gang, seconds=GRACE, grace=GRACE))
+    assert (started.get("g-0"), started.get("g-1"), started.get("g-2")) == (None, 120, 120)
+
+
+def test_a_spare_pod_does_not_start_before_the_minimum_of_its_sub_group():
+    group = pod_group("g", 1, subGroups=[{"name": "a", "minMember": 1}, {"name": "b", "minMember": 2}], minSubGroup=1)
+    del group["spec"]["minMember"]
+    held = lasting("low", "n-1 n-2 n-3") + lasting("brief", "m-0", seconds=100, priority=9)
+    gang = (
+        Workload(asking(name, group="g", priority=5, labels={"kai.scheduler/subgroup-name": name[0]}), arrives=at)
+        for name, at in [("a", 5), ("b0", 10), ("b1", 10), ("b2", 10)]
+    )
+    started = starts(run([node_with(4), node("m", 16000), group], *held, *gang, seconds=2 * GRACE, grace=GRACE))
+    assert [started[name] for name in ("a", "b0", "b1", "b2")] == [5, *[10 + GRACE] * 3]
+
+
+def test_nominees_that_came_at_different_times_are_checked_together(monkeypatch):
+    times, reconcile = [], Nominator.reconcile
+    monkeypatch.setattr(Nominator, "reconcile", lambda self: times.append(self._session.time) or reconcile(self))
+    cards = " ".join(f"n-{at}" for at in range(8))
+    high = (Workload(asking(f"high-{at}", priority=5), arrives=1 + at) for at in range(8))
+    events = run([node_with(8)], *lasting("low", cards), *high, seconds=250, grace=GRACE)
+    assert len(evictions(events)) == 8
+    assert sorted({time - times[0] for time in times if 10 < time - times[0] < 250}) == [60, 120, 180, 240]
+
+
+def test_a_gang_that_is_older_than_a_reservation_of_its_queue_starts_on_the_reserved_node():
+    objects = [node_with(3), node("m", 16000, 16000), pod_group("g", 2), queue("a", 9), queue("b", 0)]
+    held = lasting("low", "m-0 m-1", "b") + lasting("long", "n-0", "a") + lasting("brief", "n-1 n-2", "a", seconds=650)
+    gang, wide = Workload(asking("g", "a", group="g"), 2, arrives=1), Workload(asking("wide", "a", gpu=3), arrives=5)
+    started = starts(run(objects, *held, gang, wide, seconds=GRACE, grace=GRACE))
+    assert (started.get("g-0"), started.get("g-1")) == (660, 660)
 
 
 def test_a_nominee_leaves_alone_a_reservation_that_it_may_not_override():

@@ -4,9 +4,8 @@ from collections.abc import Collection, Mapping
 
 from msgspec import structs
 
-from aliquot.engine.capacity.arrays import Mask
 from aliquot.engine.eviction.disruption import DisruptionGuard, VictimGroups
-from aliquot.engine.placement.gang import GangPlacer
+from aliquot.engine.placement.gang import place_members
 from aliquot.engine.placement.pod import nomination_is_valid, nominations_are_valid, place_pod
 from aliquot.engine.state.job_info import JobInfo, rank
 from aliquot.engine.state.session import Session
@@ -109,11 +108,4 @@ class Reprieve:
         session = self._session
         uids = {session.unplace(pod).uid for pod in self._nominated(job.pods)}
         self._placements_left -= len(uids)
-
-        def place(pod: Pod, allowed: Mask | None) -> bool:
-            return pod.uid in uids and place_pod(session, pod, allowed, PodState.NOMINATED)
-
-        while not all(session.pods[uid].node for uid in uids):
-            if not GangPlacer(session, job, place).place_next():
-                return False
-        return True
+        return place_members(session, job, uids, PodState.NOMINATED)

@@ -1,6 +1,6 @@
 """Places a job's next step, whole or not at all: its minimum, or one more pod or sub-group."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence, Set
 from functools import partial
 from typing import TypeVar
 
@@ -30,6 +30,18 @@ _EXTRA_STEPS = 2000  # tries to place a pod, beyond one for each pod and order
 def place_on_free_capacity(session: Session, job: JobInfo, state: PodState, allowed: Mask | None = None) -> bool:
     """Place the job's next step with `place_pod`."""
     return GangPlacer(session, job, partial(place_pod, session, state=state)).place_next(allowed)
+
+
+def place_members(session: Session, job: JobInfo, uids: Set[str], state: PodState, allowed: Mask | None = None) -> bool:
+    """Place all these pending pods of the job, and no other, in as many steps as that takes."""
+
+    def place(pod: Pod, nodes: Mask | None) -> bool:
+        return pod.uid in uids and place_pod(session, pod, nodes, state)
+
+    while not all(session.pods[uid].node for uid in uids):
+        if not GangPlacer(session, job, place).place_next(allowed):
+            return False
+    return True
 
 
 class GangPlacer:

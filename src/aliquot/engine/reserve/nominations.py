@@ -9,7 +9,7 @@ from itertools import takewhile
 from msgspec import structs
 
 from aliquot.engine.capacity.arrays import Mask
-from aliquot.engine.placement.gang import place_on_free_capacity
+from aliquot.engine.placement.gang import place_members
 from aliquot.engine.placement.pod import nomination_is_valid, nominations_are_valid, place_pod
 from aliquot.engine.reserve.backoff import EvictionBackoff
 from aliquot.engine.reserve.blockers import blockers, still_taken
@@ -56,7 +56,7 @@ class Nominator:
 
     def nominate(self, job: str, uids: list[str], expires: float, *, anywhere: bool = False) -> Reservation:
         nomination = Reservation(Kind.NOMINATION, job, uids, expires, _anyone, anywhere=anywhere)
-        nomination.searched_at = self._session.time
+        nomination.search_at = _next_search(self._session.time)
         return self._reservations.add(nomination)
 
     def bind_failed(self, pod: Pod, not_before: float) -> None:
@@ -95,7 +95,7 @@ class Nominator:
         of_its_gang = self._reservations.of_owner(pod.job_key, Kind.NOMINATION) if pod.job.root.is_gang else []
         nomination = of_its_gang[-1] if of_its_gang else self.nominate(pod.job_key, [], record.expires)
         nomination.uids.append(pod.uid)
-        nomination.searched_at = -math.inf
+        nomination.search_at = self._session.time
         # The record does not name the victims, so it is not known which jobs are their replacements.
         nomination.evicted_at = record.expires - NOMINATION_SECONDS
         nomination.yields_to = lambda job: job.spec.queue == pod.job.queue
@@ -298,26 +298,20 @@ class Nominator:
 
     def _search_again(self, nomination: Reservation, job: JobInfo, pods: list[Pod]) -> bool:
         """Start the pods on any free capacity, if a search is due and finds it. Otherwise set a timer for the next."""
-        now = self._session.time
-        if now >= nomination.searched_at + _SEARCH_AGAIN_SECONDS:
-            nomination.searched_at = now
+        if self._session.time >= nomination.search_at:
+            nomination.search_at = _next_search(self._session.time)
             if self._start_on_free_capacity(job, pods):
                 return True
-        self._reconcile_at(nomination.searched_at + _SEARCH_AGAIN_SECONDS)
+        self._reconcile_at(nomination.search_at)
         return False
 
     def _start_on_free_capacity(self, job: JobInfo, pods: list[Pod]) -> bool:
-        """Start these nominees together and no other pod, on any free capacity, that of their own places included."""
-        session, allowed = self._session, self._allowed_nodes(job)
+        """Start these nominees together on any free capacity, that of their own places included."""
+        session = self._session
         with session.statement() as statement:
-            for pod in pods:
-                session.unplace(pod)
-            # The gang's other nominees count as placed, so its next step may be fewer pods than these.
-            while not all(session.pods[pod.uid].node for pod in pods):
-                if not place_on_free_capacity(session, job, PodState.RUNNING, allowed):
-                    return False
-            are_alone = len(statement.changed()) == len(pods)
-            return are_alone and job.has_min_members(job.spec.root, job.running) and statement.commit()
+            uids = {session.unplace(pod).uid for pod in pods}
+            are_placed = place_members(session, job, uids, PodState.RUNNING, self._allowed_nodes(job))
+            return are_placed and job.runs_minimums_of(pods) and statement.commit()
 
     def _allowed_nodes(self, job: JobInfo) -> Mask | None:
         """Where the job's nominees may start away from their own place. None means on any node."""
@@ -371,7 +365,7 @@ class Nominator:
                 allowed = session.mask_of(pod.node) if is_free else self._allowed_nodes(job)
                 if not place_pod(session, pending, allowed, PodState.RUNNING):
                     return False
-            return job.has_min_members(job.spec.root, job.running) and statement.commit()
+            return job.runs_minimums_of(pods) and statement.commit()
 
     def _reconcile_moves(self, moves: list[Reservation], result: Reconciliation) -> None:
         """Give each move's capacity to a pending pod of the same owner, youngest first, or free it once expired."""
@@ -422,6 +416,11 @@ class Nominator:
                 return False
             self.nominate(replacement.job_key, [replacement.uid], expires)
             return statement.commit()
+
+
+def _next_search(now: float) -> float:
+    """The time of the next search. All nominations share it, since each timer has every one of them checked."""
+    return (now // _SEARCH_AGAIN_SECONDS + 1) * _SEARCH_AGAIN_SECONDS
 
 
 def _anyone(_: JobInfo) -> bool:

@@ -28,7 +28,7 @@ class Reservation:
     yields_to: Callable[[JobInfo], bool] = lambda _: False  # who may override it
     not_before: float = 0.0  # when its pods may start
     anywhere: bool = False  # nothing was evicted for it, so any node will do
-    searched_at: float = -math.inf  # when free capacity was last sought for all its pods together
+    search_at: float = 0.0  # when free capacity is next sought for all its pods together
     evicted_at: float | None = None  # when pods were evicted for it, where that matters
     victims: frozenset[str] = frozenset()  # their UIDs, unless an earlier scheduler evicted them
 

@@ -160,6 +160,13 @@ class JobInfo:
             return False
         return not children or sum(self.has_min_members(child, counts, less) for child in group.sub_groups) >= children
 
+    def runs_minimums_of(self, pods: Iterable[Pod]) -> bool:
+        """Whether the job runs its minimum, and so does each sub-group that has one of these pods."""
+        names, groups = {pod.sub_group for pod in pods}, [self.spec.root]
+        for group in groups:
+            groups += [child for child in group.sub_groups if not names.isdisjoint(child.leaf_names)]
+        return all(self.has_min_members(group, self.running) for group in groups)
+
     def placed_or_pending(self) -> _Counts:
         names = {*self.placed, *self._pending}
         return {name: self.placed.get(name, 0) + len(self._pending.get(name, ())) for name in names}
