@@ -296,8 +296,11 @@ def test_a_victim_that_is_never_replaced_counts_for_a_while_after_it_is_gone():
     engine.remove_pod(victim.uid)
     engine.decide(T0 + 101)
     expires = T0 + 101 + REPLACEMENT_SECONDS
+    assert engine.view.next_timer == T0 + 120  # the nominee's search, set while the victim was terminating
+    engine.decide(T0 + 120)
+    assert engine.view.next_timer == expires
     engine.decide(expires - 1)
-    assert (shares(engine)["b"], engine.view.next_timer) == (1, expires)
+    assert shares(engine)["b"] == 1
     engine.decide(expires)
     assert shares(engine)["b"] == 0
 
